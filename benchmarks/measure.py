@@ -1,0 +1,88 @@
+"""Timing and peak memory, measured the same way for us and for our peers."""
+
+import dataclasses
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+import jax
+import numpy as np
+import torch
+
+torch.backends.cudnn.benchmark = True
+COPIES = 8
+
+
+@dataclasses.dataclass
+class Row:
+    """One problem's figures. `ours` holds "default" and the named implementations; times are in ms."""
+
+    name: str
+    ours: dict[str, float]
+    peers: dict[str, float]  # The ratio is taken against the fastest of these.
+    target: float | None = None
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Memory, errors and other figures to report.
+
+    @property
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours["default"]
+
+
+def milliseconds(fn: Callable[[], Any]) -> float:
+    """Warms up, then queues about 10 ms of calls and waits once; the median of five such runs."""
+    _run(fn, 1)
+    return _median(fn)
+
+
+def _median(fn: Callable[[], Any]) -> float:
+    calls = int(np.clip(10 / _run(fn, 1), 1, 50))
+    return statistics.median(_run(fn, calls) for _ in range(5))
+
+
+def _run(fn: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        out = fn()
+    jax.block_until_ready(out)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls * 1e3
+
+
+def time_jax(fn: Callable[..., Any], *args: Any, short: bool = False) -> tuple[float, float, Any]:
+    """Returns the ms, the peak MB (arguments, results and temporaries) and the results of `jit(fn)(*args)`.
+
+    A `short` operation is timed as several copies in one program, so that the cost of calling it hides nothing.
+    """
+    compiled = jax.jit(fn).lower(*args).compile()
+    use = compiled.memory_analysis()
+    peak = (use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes) / 1e6
+    if not short:
+        return milliseconds(lambda: compiled(*args)), peak, compiled(*args)
+    copies = [jax.tree.map(lambda a: jax.numpy.array(a, copy=True), args) for _ in range(COPIES)]
+    many = jax.jit(lambda copies: [fn(*copy) for copy in copies]).lower(copies).compile()
+    return milliseconds(lambda: many(copies)) / COPIES, peak, compiled(*args)
+
+
+def time_torch(fn: Callable[[], Any], *inputs: torch.Tensor) -> tuple[float, float]:
+    """Returns the ms and the peak MB of `fn()`, counting the `inputs` that it reads."""
+    elapsed = milliseconds(fn)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn()
+    return elapsed, (torch.cuda.max_memory_allocated() - before + sum(t.nbytes for t in inputs)) / 1e6
+
+
+def check(name: str, actual: Any, expected: Any, tolerance: float) -> float:
+    """Returns the worst relative error among two trees' leaves, and raises if it is above `tolerance`."""
+
+    def error(a: Any, e: Any) -> float:
+        a, e = (np.asarray(v.detach().double().cpu() if torch.is_tensor(v) else v, np.float64) for v in (a, e))
+        return np.linalg.norm(a.reshape(e.shape) - e) / np.linalg.norm(e)
+
+    worst = np.max([error(a, e) for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)])
+    if not worst <= tolerance:
+        raise AssertionError(f"{name}: relative error {worst:.1e} is above {tolerance:.1e}")
+    return float(worst)

@@ -1,0 +1,1 @@
+"""What every operation shares: argument checks, dispatch, and the factory that makes primitives."""

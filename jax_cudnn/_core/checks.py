@@ -1,0 +1,150 @@
+"""Argument checks. Each error names the operation, the argument, what was given and what was expected."""
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+FLOAT_TYPES = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+
+
+def array(operation: str, name: str, value: Any) -> Any:
+    """Returns a JAX array as it is and anything else as a NumPy array, whose values stay visible under `jit`."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    try:
+        converted = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{operation}: {name} is a {type(value).__name__} that is no array: {error}") from error
+    if converted.dtype.kind in "OSU":
+        raise TypeError(f"{operation}: {name} is a {type(value).__name__}; expected an array")
+    return converted
+
+
+def floats(operation: str, name: str, value: Any) -> Any:
+    """Checks for an array of one of the four float types."""
+    value = array(operation, name, value)
+    if value.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{operation}: {name} has dtype {value.dtype}; expected float16, bfloat16, float32 or float64")
+    return value
+
+
+def integers(operation: str, name: str, value: Any) -> Any:
+    """Checks for an array of any integer type."""
+    value = array(operation, name, value)
+    if value.size == 0 and isinstance(value, np.ndarray):  # NumPy makes float64 of an empty list.
+        return value.astype(np.int32)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{operation}: {name} has dtype {value.dtype}; expected an integer type")
+    return value
+
+
+def shape(operation: str, name: str, value: Any, expected: tuple[Any, ...], axes: str, hint: str = "") -> None:
+    """Checks a shape. `axes` spells it for the message, as in "[B, T]"."""
+    if value.shape != expected:
+        raise ValueError(f"{operation}: {name} has shape {value.shape}; expected {axes} = {expected}{hint}")
+
+
+def rank(operation: str, name: str, value: Any, expected: int, axes: str) -> None:
+    """Checks the number of axes."""
+    if value.ndim != expected:
+        raise ValueError(f"{operation}: {name} has shape {value.shape}; expected {expected} axes, {axes}")
+
+
+def static_int(operation: str, name: str, value: Any, minimum: int | None = None) -> int:
+    """Checks for a Python or NumPy integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{operation}: {name} is {value!r}; expected a Python int, as this option is static")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{operation}: {name} is {value}; expected at least {minimum}")
+    return int(value)
+
+
+def static_float(operation: str, name: str, value: Any) -> float:
+    """Checks for a Python or NumPy number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{operation}: {name} is {value!r}; expected a Python number, as this option is static")
+    return float(value)
+
+
+def static_bool(operation: str, name: str, value: Any) -> bool:
+    """Checks for a Python or NumPy boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{operation}: {name} is {value!r}; expected True or False, as this option is static")
+    return bool(value)
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """An array's values, or None if it is traced or partly on other hosts."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def lengths(operation: str, name: str, value: Any, batch: Any, limit: Any) -> Any | None:
+    """Checks optional `[B]` lengths and, if they are concrete, that they lie in `0..limit`."""
+    if value is None:
+        return None
+    value = integers(operation, name, value)
+    shape(operation, name, value, (batch,), "[B]")
+    if (known := concrete(value)) is not None and not jax.export.is_symbolic_dim(limit):
+        for row in np.flatnonzero((known < 0) | (known > limit))[:1]:
+            raise ValueError(f"{operation}: {name}[{row}] is {known[row]}; expected a length in 0..{limit}")
+    return value
+
+
+def to_int32(value: Array) -> Array:
+    """Converts any integer type. A value that int32 cannot hold becomes -1 rather than wrapping into range."""
+    narrow = value.astype(jnp.int32)
+    return jnp.where(narrow.astype(value.dtype) == value, narrow, -1)
+
+
+def spoil(value: Array, bad: Array) -> Array:
+    """Makes NaN of the rows where `bad` `[B]` holds, and of their gradients."""
+    factor = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
+    return value * lax.expand_dims(factor, range(1, value.ndim))
+
+
+def promote(*arrays: Any) -> np.dtype:
+    """The dtype that `jnp` gives mixed float inputs."""
+    return jnp.result_type(*arrays)
+
+
+def accumulator(dtype: DTypeLike) -> np.dtype:
+    """The dtype of sums: at least float32."""
+    return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
+
+
+def precision(operation: str, value: Any) -> Any:
+    """Checks what `jnp.dot` takes as `precision`, and fills in `jax.default_matmul_precision`. The result hashes."""
+    value = jax.config.jax_default_matmul_precision if value is None else value
+    value = tuple(value) if isinstance(value, list) else value
+    try:
+        _try_precision(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{operation}: precision is {value!r}; expected what jnp.dot takes, such as None or 'highest'"
+        ) from error
+    return value
+
+
+@functools.cache
+def _try_precision(value: Any) -> None:
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    jax.eval_shape(functools.partial(jnp.dot, precision=value), vector, vector)
+
+
+def allows_tf32(value: Any) -> bool:
+    """Whether a checked `precision` lets float32 products round their factors to 11 bits."""
+    if isinstance(value, tuple) and not isinstance(value, lax.DotAlgorithm):
+        return all(map(allows_tf32, value))
+    coarse = ("default", "fastest", "high", "bfloat16", "bfloat16_3x", "tensorfloat32")
+    coarse_algorithms = ("tf32_tf32_f32", "bf16_bf16_f32", "f16_f16_f32")
+    return value is None or str(getattr(value, "name", value)).lower() in coarse + coarse_algorithms

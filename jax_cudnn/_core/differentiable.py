@@ -1,0 +1,133 @@
+"""Joins a native forward and backward pass into one function with derivatives of every order and mode.
+
+`custom_vjp` defines the gradient. Its JVP is its transposed pullback, in which the backward kernel becomes a tangent
+map that runs the plain-JAX reference. Reverse mode transposes that back, so a first gradient runs only kernels.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.sharding import Axes, align
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _blank(tree: Any) -> Any:
+    return jax.tree.map(_nothing, tree)
+
+
+class Differentiable:
+    """A function of `(problem, weights, inputs, indices)`, made of the primitives `<name>`, `_fwd` and `_bwd`.
+
+    The last three are trees, and any may be None. `inputs` and `indices` are by row; `indices` have no gradient.
+    Every callable below takes those four arguments first. `forward` and `backward` are a `Kernel`'s `launch`.
+
+    Args:
+      name: The primitives' name, less the prefix.
+      reference: `-> outputs`, in plain JAX.
+      shapes: `-> (outputs, residuals)`, as `ShapeDtypeStruct`s.
+      forward: `(save) -> (outputs, residuals)`. Unless `save`, its residuals are dropped and need not be made.
+      backward: `(residuals, cotangents) -> (weights' gradients, inputs' gradients)`.
+      weight_gradient: `(outputs, inputs' gradients) -> weights' gradients`, in plain JAX on one batch and linear in
+        the gradients. With it, `backward` returns None for the weights, and `vmap` and sharding are left to JAX.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        reference: Callable[..., Any],
+        shapes: Callable[..., tuple[Any, Any]],
+        forward: Callable[..., tuple[Any, Any]],
+        backward: Callable[..., tuple[Any, Any]],
+        weight_gradient: Callable[..., Any] | None = None,
+    ) -> None:
+        self._reference, self._weight_gradient = reference, weight_gradient
+
+        def forward_kernel(suffix: str, save: bool) -> Kernel:
+            keep = lambda outputs, residuals: Results(None, outputs, residuals if save else None)
+            return Kernel(
+                name + suffix,
+                shapes=lambda problem, weights, rows: keep(*shapes(problem, weights, *rows)),
+                launch=lambda problem, weights, rows: keep(*forward(problem, weights, *rows, save)),
+                reference=lambda problem, weights, rows: Results(rows=reference(problem, weights, *rows)),
+            )
+
+        self._infer, self._forward = forward_kernel("", save=False), forward_kernel("_fwd", save=True)
+        # Both take the rows (inputs, indices, residuals, what they are linear in).
+        self._backward = Kernel(
+            f"{name}_bwd",
+            shapes=lambda problem, weights, rows: Results(None if weight_gradient else weights, rows[0]),
+            launch=lambda problem, weights, rows: Results(*backward(problem, weights, *rows)),
+            reference=self._pull_back,
+            transpose=self._transpose_backward,
+        )
+        self._tangent = Kernel(
+            f"{name}_jvp",
+            shapes=lambda problem, weights, rows: Results(rows=shapes(problem, weights[0], *rows[:2])[0]),
+            launch=None,
+            reference=self._push_forward,
+            transpose=self._transpose_tangent,
+        )
+
+    def __call__(self, problem: Hashable, weights: Any, inputs: Any, indices: Any = None) -> Any:
+        weights, (inputs, indices) = align(weights, (inputs, indices))
+        fn = jax.custom_vjp(lambda weights, inputs, indices: self._infer(problem, weights, (inputs, indices)).rows)
+        fn.defvjp(partial(self._vjp_forward, problem), partial(self._vjp_backward, problem))
+        return _with_forward_mode(fn, weights, inputs, indices)
+
+    def _vjp_forward(self, problem: Hashable, weights: Any, inputs: Any, indices: Any) -> tuple[Any, Any]:
+        _, outputs, residuals = self._forward(problem, weights, (inputs, indices))
+        return outputs, (weights, inputs, indices, residuals, outputs if self._weight_gradient else None)
+
+    def _vjp_backward(self, problem: Hashable, saved: Any, cotangents: Any) -> tuple[Any, Any, None]:
+        weights, inputs, indices, residuals, outputs = saved
+        d_weights, d_inputs, _ = self._backward(problem, weights, (inputs, indices, residuals, cotangents))
+        if self._weight_gradient:
+            d_weights = self._weight_gradient(problem, weights, inputs, indices, outputs, d_inputs)
+        return d_weights, d_inputs, None
+
+    def _restricted(self, problem: Hashable, weights: Any, inputs: Any, indices: Any) -> tuple[Any, tuple[Any, Any]]:
+        """The reference as a function of what the backward kernel differentiates, and those arguments."""
+        if self._weight_gradient:
+            return lambda _, inputs: self._reference(problem, weights, inputs, indices), (None, inputs)
+        return lambda weights, inputs: self._reference(problem, weights, inputs, indices), (weights, inputs)
+
+    def _pull_back(self, problem: Hashable, weights: Any, rows: Any) -> Results:
+        fn, at = self._restricted(problem, weights, *rows[:2])
+        return Results(*jax.vjp(fn, *at)[1](rows[3]))
+
+    def _push_forward(self, problem: Hashable, weights: Any, rows: Any) -> Results:
+        fn, at = self._restricted(problem, weights[0], *rows[:2])
+        return Results(rows=jax.jvp(fn, at, (weights[1], rows[3]))[1])
+
+    def _transpose_backward(self, problem: Hashable, weights: Any, rows: Any, given: Results, axes: Axes) -> Any:
+        out = self._tangent(problem, (weights, given.sums), (*rows[:3], given.rows), axes)
+        return _blank(weights), (*_blank(rows[:3]), out.rows)
+
+    def _transpose_tangent(self, problem: Hashable, weights: Any, rows: Any, given: Results, axes: Axes) -> Any:
+        out = self._backward(problem, weights[0], (*rows[:3], given.rows), axes)
+        return (_blank(weights[0]), out.sums), (*_blank(rows[:3]), out.rows)
+
+
+def _with_forward_mode(fn: Callable[..., Any], *args: Any) -> Any:
+    """Calls a `custom_vjp` function, giving it the JVP that it lacks."""
+    leaves, structure = jax.tree.flatten(args)
+    flat = lambda *leaves: fn(*structure.unflatten(leaves))
+
+    def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        restricted = lambda new: flat(*(new.get(i, a) for i, a in enumerate(primals)))
+        out, pullback = jax.vjp(restricted, {i: primals[i] for i in live})
+        return out, jax.linear_transpose(pullback, out)((live,))[0]
+
+    wrapped = jax.custom_jvp(flat)
+    wrapped.defjvp(jvp, symbolic_zeros=True)
+    return wrapped(*leaves)

@@ -1,0 +1,191 @@
+"""The factory that makes a JAX primitive of a native kernel.
+
+A kernel maps two trees, `weights` and `rows`, to `Results`. Each leaf of `rows` starts with a batch axis, and rows
+never affect each other. `vmap` only adds leading axes, which all go to one launch: mapped weights add a *group* axis
+to every array, and anything else adds a *row* axis. Nothing is reshaped until the lowering, so shardings survive.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, ShapeDtypeStruct
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jax_cudnn._core import extension, sharding
+from jax_cudnn._core.sharding import Axes
+
+ONE_BATCH = Axes()
+
+
+class Results(NamedTuple):
+    """A kernel's results, each a tree."""
+
+    sums: Any = None  # Summed over the rows, as a weight gradient is.
+    rows: Any = None
+    residuals: Any = None  # By row, for kernels only: their tangents are zero, so plain JAX must not read them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All that is static in one use of a kernel."""
+
+    problem: Hashable
+    operands: Any  # The structure of (weights, rows).
+    results: Any  # The structure of Results.
+    shapes: tuple[ShapeDtypeStruct, ...] = dataclasses.field(repr=False)  # Of the results, less their leading axes.
+    axes: Axes
+
+    @property
+    def operand_has_rows(self) -> list[bool]:
+        return _has_rows(self.operands)
+
+    @property
+    def result_has_rows(self) -> list[bool]:
+        return _has_rows(self.results)
+
+
+def _has_rows(structure: Any) -> list[bool]:
+    return [i >= structure.children()[0].num_leaves for i in range(structure.num_leaves)]
+
+
+class Kernel:
+    """A primitive named `jax_cudnn_<name>`, with its rules.
+
+    Args:
+      name: The primitive's name, less the prefix.
+      shapes: `(problem, weights, rows) -> Results` on `ShapeDtypeStruct`s with one batch axis.
+      launch: `(problem, weights, rows) -> Results` on one device's share, traced only while lowering for an NVIDIA
+        GPU and never differentiated. Weights and sums are `[G, ...]` and the rest `[G, B, ...]`; a kernel with neither
+        weights nor sums gets no `G`. Read G and B from the arrays: `problem` knows nothing of `vmap` or devices.
+        With None, the reference runs.
+      reference: `(problem, weights, rows) -> Results` in plain JAX for one batch, neither reading nor returning
+        residuals. It defines the JVP, and so all higher derivatives. None means linear in each operand separately.
+      transpose: `(problem, weights, rows, cotangents, axes) -> (weights' cotangents, rows' cotangents)`. The operands
+        to transpose in arrive as `ad.UndefinedPrimal`; the other leaves' cotangents may be None.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        shapes: Callable[..., Results],
+        launch: Callable[..., Results] | None,
+        reference: Callable[..., Results] | None,
+        transpose: Callable[..., tuple[Any, Any]] | None = None,
+    ) -> None:
+        self.shapes, self.launch, self.reference, self.transpose = shapes, launch, reference, transpose
+        self.primitive = core.Primitive(f"jax_cudnn_{name}")
+        self.primitive.multiple_results = True
+        self.primitive.def_impl(self._eager)
+        self.primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[self.primitive] = self._batch
+        ad.primitive_jvps[self.primitive] = self._jvp
+        if transpose:
+            ad.primitive_transposes[self.primitive] = self._transpose
+        mlir.register_lowering(self.primitive, self._lower)
+
+    def __call__(self, problem: Hashable, weights: Any, rows: Any, axes: Axes = ONE_BATCH) -> Results:
+        drop = lambda count: lambda a: ShapeDtypeStruct(a.shape[count:], a.dtype)
+        one_batch = jax.tree.map(drop(axes.groups), weights), jax.tree.map(drop(axes.count(True) - 1), rows)
+        shapes, results = jax.tree.flatten(self.shapes(problem, *one_batch))
+        shapes = [drop(by_row)(s) for s, by_row in zip(shapes, _has_rows(results))]
+        args, operands = jax.tree.flatten((weights, rows))
+        return results.unflatten(self._bind(args, Call(problem, operands, results, tuple(shapes), axes)))
+
+    def _bind(self, args: Sequence[Array], call: Call) -> list[Array]:
+        return self.primitive.bind(*args, call=call, marker=sharding.NEEDS_DEVICES)
+
+    def _eager(self, *args: Array, call: Call, marker: Any) -> list[Array]:
+        with jax.disable_jit(False):  # Operations are jitted, so only jax.disable_jit gets here.
+            return jax.jit(partial(self._bind, call=call))(args)
+
+    def _abstract_eval(self, *args: Any, call: Call, marker: Any) -> list[Any]:
+        model = args[call.operand_has_rows.index(True)]  # Results inherit its sharding and its varying axes.
+
+        def result(shape: ShapeDtypeStruct, lead: int) -> Any:
+            placement = sharding.leading(model.sharding, lead)
+            full = model.shape[:lead] + shape.shape
+            return model.update(shape=full, dtype=shape.dtype, sharding=placement, weak_type=False)
+
+        return [result(s, call.axes.count(by_row)) for s, by_row in zip(call.shapes, call.result_has_rows)]
+
+    def _batch(self, args: Sequence[Array], dims: Sequence[int | None], *, call: Call, marker: Any) -> Any:
+        shared = call.operand_has_rows.index(True)
+        if all(call.result_has_rows) and all(d is None for d in dims[:shared]):
+            axis, axes = call.axes.groups, Axes(call.axes.groups, call.axes.rows + 1)
+        else:
+            shared, axis, axes = 0, 0, Axes(call.axes.groups + 1, call.axes.rows)
+        moved = jax.vmap(lambda *a: a, tuple(dims[shared:]), axis)(*args[shared:])  # Moves or broadcasts.
+        out = self._bind([*args[:shared], *moved], dataclasses.replace(call, axes=axes))
+        return out, [axis] * len(out)
+
+    def _run_reference(self, *args: Array, call: Call) -> list[Array]:
+        def more_rows(fn: Callable[..., Results]) -> Callable[..., Results]:
+            def mapped(weights: Any, rows: Any) -> Results:
+                out = jax.vmap(fn, (None, 0))(weights, rows)
+                return out._replace(sums=jax.tree.map(lambda s: s.sum(0), out.sums))
+
+            return mapped
+
+        assert self.reference is not None
+        fn: Callable[..., Results] = partial(self.reference, call.problem)
+        for wrap in [more_rows] * (call.axes.rows - 1) + [jax.vmap] * call.axes.groups:
+            fn = wrap(fn)
+        return jax.tree.leaves(fn(*call.operands.unflatten(args)))
+
+    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, marker: Any) -> Any:
+        out = self._bind(primals, call)
+        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+        replace = lambda new: [new.get(i, a) for i, a in enumerate(primals)]
+        if self.reference is None:
+            terms = [self._bind(replace({i: t}), call) for i, t in live.items()]
+            return out, [functools.reduce(operator.add, parts) for parts in zip(*terms)]
+        at = {i: primals[i] for i in live}
+        _, dots = jax.jvp(lambda new: self._run_reference(*replace(new), call=call), (at,), (live,))
+        return out, [*dots, *(ad.Zero(jax.typeof(r).to_tangent_aval()) for r in out[len(dots) :])]
+
+    def _transpose(self, cotangents: Sequence[Any], *args: Any, call: Call, marker: Any) -> list[Array | None]:
+        assert self.transpose is not None
+        given = call.results.unflatten(map(ad.instantiate_zeros, cotangents))
+        out = self.transpose(call.problem, *call.operands.unflatten(args), given, call.axes)
+        return [c if ad.is_undefined_primal(a) else None for a, c in zip(args, call.operands.flatten_up_to(out))]
+
+    def _run_launch(self, *args: Array, call: Call) -> list[Array]:
+        """Merges the leading axes into `[G, B]`, launches, and parts them again."""
+        lead = args[call.operand_has_rows.index(True)].shape[: call.axes.count(True)]
+        shapes = [lead[: call.axes.count(r)] + s.shape for s, r in zip(call.shapes, call.result_has_rows)]
+        if not math.prod(lead):
+            return [jax.numpy.zeros(shape, s.dtype) for shape, s in zip(shapes, call.shapes)]
+        has_groups = not all(call.operand_has_rows + call.result_has_rows)
+        merged = (math.prod(lead[: call.axes.groups]), math.prod(lead[call.axes.groups :]))
+        flat = [
+            a.reshape(merged[1 - has_groups : 1 + by_row] + a.shape[call.axes.count(by_row) :])
+            for a, by_row in zip(args, call.operand_has_rows)
+        ]
+        assert self.launch is not None
+        out = jax.tree.leaves(self.launch(call.problem, *call.operands.unflatten(flat)))
+        return [r.reshape(shape) for r, shape in zip(out, shapes, strict=True)]
+
+    def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, call: Call, marker: Any) -> Any:
+        if self.launch is None:
+            return mlir.lower_fun(partial(self._run_reference, call=call))(ctx, *values)
+        # A platform_dependent branch is told all of an export's platforms, not only its own.
+        if extension.PLATFORM not in (platforms := ctx.module_context.platforms):
+            raise NotImplementedError(
+                f"{self.primitive.name}: implementations 'fused' and 'cudnn' need an NVIDIA GPU, and this call is for "
+                f"{', '.join(platforms)}; use implementation=None, or install jax-cudnn[cuda13] on a machine with one"
+            )
+        launch: Callable[..., Sequence[Array]] = partial(self._run_launch, call=call)
+        describe = lambda avals, has_rows: [(a.ndim, by_row) for a, by_row in zip(avals, has_rows)]
+        # Under shard_map, custom_partitioning gets no mesh for the remaining axes; XLA replicates over them.
+        if not ctx.avals_out[0].sharding.mesh.manual_axes:
+            arrays = describe(ctx.avals_in, call.operand_has_rows), describe(ctx.avals_out, call.result_has_rows)
+            launch = sharding.partitioned(launch, call.axes, *arrays)
+        return mlir.lower_fun(launch)(ctx, *values)
