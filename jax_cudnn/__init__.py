@@ -1,3 +1,5 @@
 """Recurrent layers, CTC, the convolution data gradient and divisive normalization as JAX primitives."""
 
 from jax_cudnn._core.explain import explain as explain
+from jax_cudnn._conv import conv_data_grad as conv_data_grad
+from jax_cudnn._conv import conv_transpose as conv_transpose

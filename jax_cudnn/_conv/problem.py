@@ -1,0 +1,66 @@
+"""The description of one call, in the terms of the forward convolution from `x` to `y`."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jax import lax
+
+
+class Axis(NamedTuple):
+    """A spatial axis, on which tap `w` joins `y[o]` to `x[o*stride + w*dilation - low]`."""
+
+    size: int  # Of x.
+    out: int  # Of y.
+    window: int
+    stride: int
+    dilation: int
+    low: int
+
+    @property
+    def reach(self) -> int:
+        """The extent of the dilated window."""
+        return self.dilation * (self.window - 1) + 1
+
+    @property
+    def high(self) -> int:
+        """The least padding after `x` that gives `out` results. Up to `stride - 1` more changes nothing."""
+        return (self.out - 1) * self.stride + self.reach - self.size - self.low
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Implementations get `dy` as `[N, *out, K]` and the kernel, already flipped, as `[*window, C/groups, K]`."""
+
+    axes: tuple[Axis, ...]
+    batch: int  # Only guides the choice of implementation: `vmap` and sharding change the real one.
+    channels: int  # C
+    features: int  # K
+    groups: int
+    flip: bool
+    channels_first: bool
+    dtype: np.dtype
+    precision: lax.Precision
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def out(self) -> tuple[int, ...]:
+        return tuple(axis.out for axis in self.axes)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return tuple(axis.window for axis in self.axes)
+
+    @property
+    def phases(self) -> int:
+        """How many places of `x` there are to one of `y`."""
+        return math.prod(axis.stride for axis in self.axes)
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether the dtype and precision allow products of 16-bit or TF32 factors."""
+        return self.dtype.itemsize == 2 or (self.dtype == np.float32 and self.precision != lax.Precision.HIGHEST)
