@@ -1,0 +1,76 @@
+"""The definition, in plain JAX.
+
+Expanding `(x - means)**2` would make the window's sum separable, but it cancels when the data has a large offset.
+Instead each axis merges means and sums of squared deviations, and no step subtracts anything but nearby values.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn._core import checks
+from jax_cudnn._norm.problem import Problem
+
+
+def normalize(problem: Problem, x: Array, means: Array | None) -> Array:
+    """Normalizes `x`. The backward pass keeps only the inputs."""
+    return jax.checkpoint(partial(_normalize, problem))(x, means)
+
+
+def _normalize(problem: Problem, x: Array, means: Array | None) -> Array:
+    wide = x.astype(checks.accumulator(x.dtype))
+    squares = _squares(problem, wide) if means is None else _deviations(problem, wide, means.astype(wide.dtype))
+    return (wide * (problem.k + problem.scale * squares) ** -problem.beta).astype(x.dtype)
+
+
+def _squares(problem: Problem, x: Array) -> Array:
+    """Each window's sum of `x[q]**2`."""
+    total = x * x
+    for axis in problem.axes:
+        total = _box(problem, axis, total)
+    return total
+
+
+def _deviations(problem: Problem, x: Array, means: Array) -> Array:
+    """Each window's sum of `(x[q] - means[p])**2`."""
+    # Over the axes merged so far, a window has `count` values, their mean is `x + shift`, and their squared deviations
+    # from it sum to `spread`. Rounding `x + shift` to one number would lose the digits that matter.
+    count, shift, spread = jnp.ones((1,) * x.ndim, x.dtype), jnp.zeros_like(x), jnp.zeros_like(x)
+    for axis in problem.axes:
+        along = tuple(length if i == axis else 1 for i, length in enumerate(x.shape))
+        parts = _box(problem, axis, jnp.ones(along, x.dtype))
+        merged = _power_sum(problem, axis, x, shift, jnp.zeros_like(x), lambda gap: gap) / parts
+        spread = _box(problem, axis, spread) + count * _power_sum(problem, axis, x, shift, merged, jnp.square)
+        count, shift = count * parts, merged
+    return spread + count * jnp.square(x - means + shift)
+
+
+def _box(problem: Problem, axis: int, a: Array) -> Array:
+    """Sums `a` over the window along one axis."""
+    padding = _padding(problem, axis, a.ndim)
+    window = [back + 1 + ahead for back, ahead in padding]
+    return lax.reduce_window(a, 0.0, lax.add, window, (1,) * a.ndim, padding)
+
+
+def _power_sum(
+    problem: Problem, axis: int, x: Array, shift: Array, center: Array, power: Callable[[Array], Array]
+) -> Array:
+    """Sums `power((x + shift)[q] - (x + center)[p])` along one axis, in a loop, so memory does not grow with it."""
+    padding, length = _padding(problem, axis, x.ndim), x.shape[axis]
+    back, ahead = padding[axis]
+    padded = jnp.pad(x, padding), jnp.pad(shift, padding)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def term(step: Array) -> Array:
+        x_q, shift_q = (lax.dynamic_slice_in_dim(a, step, length, axis) for a in padded)
+        q = lax.expand_dims(lax.iota(step.dtype, length), [i for i in range(x.ndim) if i != axis]) + (step - back)
+        return power(jnp.where((q >= 0) & (q < length), (x_q - x) + (shift_q - center), 0))
+
+    return lax.scan(lambda total, step: (total + term(step), None), jnp.zeros_like(x), jnp.arange(back + 1 + ahead))[0]
+
+
+def _padding(problem: Problem, axis: int, rank: int) -> list[tuple[int, int]]:
+    return [problem.reach(axis) if i == axis else (0, 0) for i in range(rank)]
