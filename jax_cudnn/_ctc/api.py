@@ -1,0 +1,226 @@
+"""The public CTC functions: argument checks, and what all implementations share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cudnn._core import checks, sharding
+from jax_cudnn._core.dispatch import Operation
+from jax_cudnn._ctc import cudnn, fused, paths, xla
+from jax_cudnn._ctc.problem import Problem, Targets
+
+
+def ctc_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    logit_lengths: ArrayLike | None = None,
+    label_lengths: ArrayLike | None = None,
+    blank: int = 0,
+    zero_infinity: bool = False,
+    time_major: bool = False,
+    implementation: str | None = None,
+) -> Array:
+    """The CTC loss: minus the log of the summed probability of all paths that collapse to each row's labels.
+
+    See Graves et al., "Connectionist Temporal Classification" (ICML 2006).
+
+    Args:
+      logits: ``[B, T, V]`` scores, normalized or not. ``-inf`` forbids a token.
+      labels: ``[B, L]`` tokens, none of them the blank.
+      logit_lengths: ``[B]`` real frames per row; ``None`` means ``T``.
+      label_lengths: ``[B]`` real labels per row; ``None`` means ``L``.
+      blank: Index of the blank; negative counts from the end.
+      zero_infinity: Whether a row with no alignment costs 0 rather than ``inf``. Its gradient is 0 either way.
+      time_major: Whether ``logits`` is ``[T, B, V]``.
+      implementation: ``"fused"``, ``"cudnn"``, ``"xla"``, or ``None`` for the fastest that takes the call.
+
+    Returns:
+      ``[B]`` losses, in float32 (float64 for float64 logits). A row with a traced label or length out of range is NaN.
+
+    Example:
+      >>> loss = jc.ctc_loss(jnp.zeros((1, 2, 2)), jnp.array([[1]]))  # Three of the four paths spell "1".
+      >>> print(f"{jnp.exp(-loss[0]):.2f}")
+      0.75
+    """
+    zero_infinity = checks.static_bool("ctc_loss", "zero_infinity", zero_infinity)
+    call = _check("ctc_loss", logits, labels, logit_lengths, label_lengths, blank, time_major, zero_infinity)
+    return _LOSS(*call, implementation=implementation)
+
+
+def ctc_align(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    logit_lengths: ArrayLike | None = None,
+    label_lengths: ArrayLike | None = None,
+    blank: int = 0,
+    time_major: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """Forced alignment: the likeliest path that collapses to each row's labels.
+
+    Of paths that tie, it takes the one that moves through the labels soonest. The arguments are ``ctc_loss``'s,
+    except that there is no ``"cudnn"`` implementation.
+
+    Returns:
+      ``path``, the ``[B, T]`` token at each frame with -1 on padding, and ``score``, its ``[B]`` log-probability,
+      which carries no gradient. A row with no alignment is all -1 and scores ``-inf``.
+
+    Example:
+      >>> path, score = jc.ctc_align(jnp.zeros((1, 4, 3)), jnp.array([[2, 2]]))
+      >>> path.tolist()
+      [[2, 0, 2, 0]]
+    """
+    call = _check("ctc_align", logits, labels, logit_lengths, label_lengths, blank, time_major)
+    return _ALIGN(*call, implementation=implementation)
+
+
+def ctc_greedy_decode(
+    logits: ArrayLike, *, logit_lengths: ArrayLike | None = None, blank: int = 0, time_major: bool = False
+) -> tuple[Array, Array]:
+    """Takes each frame's likeliest token (the lowest, of a tie), merges repeats, then drops blanks.
+
+    Args:
+      logits: ``[B, T, V]`` scores, normalized or not.
+      logit_lengths: ``[B]`` real frames per row; ``None`` means ``T``.
+      blank: Index of the blank; negative counts from the end.
+      time_major: Whether ``logits`` is ``[T, B, V]``.
+
+    Returns:
+      ``tokens``, ``[B, T]`` padded with -1, and ``token_lengths``, ``[B]``.
+
+    Example:
+      >>> logits = jax.nn.one_hot(jnp.array([[1, 1, 0, 1, 2]]), 3)
+      >>> tokens, token_lengths = jc.ctc_greedy_decode(logits)
+      >>> tokens.tolist()
+      [[1, 1, 2, -1, -1]]
+    """
+    logits, (batch, frames, _), blank = _check_logits("ctc_greedy_decode", logits, blank, time_major)
+    lengths = checks.lengths("ctc_greedy_decode", "logit_lengths", logit_lengths, batch, frames)
+    return paths.greedy_decode(logits, lengths, blank, bool(time_major))
+
+
+def ctc_label_spans(
+    logits: ArrayLike, path: ArrayLike, *, max_labels: int | None = None, blank: int = 0, time_major: bool = False
+) -> paths.LabelSpans:
+    """Finds the first frame, last frame and confidence of each label that a path spells.
+
+    Args:
+      logits: ``[B, T, V]`` scores, normalized or not.
+      path: ``[B, T]`` tokens with -1 on padding, as from ``ctc_align``.
+      max_labels: How many labels of each row to report, such as the ``L`` of ``ctc_align``; ``None`` means ``T``.
+      blank: Index of the blank; negative counts from the end.
+      time_major: Whether ``logits`` is ``[T, B, V]``.
+
+    Returns:
+      ``labels``, ``first`` and ``last`` (included), each ``[B, max_labels]`` and padded with -1, and ``confidence``,
+      each label's mean probability over its frames, padded with 0.
+
+    Example:
+      >>> spans = jc.ctc_label_spans(jnp.zeros((1, 5, 4)), jnp.array([[0, 3, 3, 0, 1]]), max_labels=2)
+      >>> [field.tolist() for field in spans]
+      [[[3, 1]], [[1, 4]], [[2, 4]], [[0.25, 0.25]]]
+    """
+    name = "ctc_label_spans"
+    logits, (batch, frames, vocabulary), blank = _check_logits(name, logits, blank, time_major)
+    path = checks.integers(name, "path", path)
+    checks.shape(name, "path", path, (batch, frames), "[B, T]")
+    if (known := checks.concrete(path)) is not None and not jax.export.is_symbolic_dim(vocabulary):
+        for row, t in np.argwhere((known < -1) | (known >= vocabulary))[:1]:
+            raise ValueError(
+                f"{name}: path[{row}, {t}] is {known[row, t]}; expected a token in 0..{vocabulary - 1}, or -1"
+            )
+    size = frames if max_labels is None else max_labels
+    if not jax.export.is_symbolic_dim(size):
+        size = checks.static_int(name, "max_labels", size, minimum=0)
+    return paths.label_spans(logits, path, size, blank, bool(time_major))
+
+
+def _check_logits(name: str, logits: Any, blank: Any, time_major: Any) -> tuple[Any, tuple[int, int, int], int]:
+    """Returns the logits, (B, T, V), and the blank counted from the start."""
+    time_major = checks.static_bool(name, "time_major", time_major)
+    logits = checks.floats(name, "logits", logits)
+    checks.rank(name, "logits", logits, 3, "[T, B, V]" if time_major else "[B, T, V]")
+    batch, frames, vocabulary = (logits.shape[axis] for axis in ((1, 0, 2) if time_major else (0, 1, 2)))
+    blank = checks.static_int(name, "blank", blank)
+    if not jax.export.is_symbolic_dim(vocabulary) and not -vocabulary <= blank < vocabulary:
+        raise ValueError(f"{name}: blank is {blank}; expected an index into the {vocabulary} tokens of logits")
+    return logits, (batch, frames, vocabulary), blank + vocabulary if blank < 0 else blank
+
+
+def _check(
+    name: str,
+    logits: Any,
+    labels: Any,
+    logit_lengths: Any,
+    label_lengths: Any,
+    blank: Any,
+    time_major: Any,
+    zero_infinity: bool = False,
+) -> tuple[Any, ...]:
+    """Returns the problem and the four arrays."""
+    logits, shape, blank = _check_logits(name, logits, blank, time_major)
+    batch, frames, vocabulary = shape
+    labels = checks.integers(name, "labels", labels)
+    checks.rank(name, "labels", labels, 2, "[B, L]")
+    hint = f"; is time_major={time_major} right?" if labels.shape[0] == frames else ""
+    checks.shape(name, "labels", labels, (batch, labels.shape[1]), "[B, L]", hint)
+    logit_lengths = checks.lengths(name, "logit_lengths", logit_lengths, batch, frames)
+    label_lengths = checks.lengths(name, "label_lengths", label_lengths, batch, labels.shape[1])
+    _check_labels(name, labels, label_lengths, vocabulary, blank)
+    problem = Problem(shape, labels.shape[1], checks.promote(logits), blank, bool(time_major), zero_infinity)
+    return problem, logits, labels, logit_lengths, label_lengths
+
+
+def _check_labels(name: str, labels: Any, lengths: Any, vocabulary: int, blank: int) -> None:
+    known = checks.concrete(labels)
+    if known is None or jax.export.is_symbolic_dim(vocabulary):
+        return
+    counts = known.shape[1] if lengths is None else checks.concrete(lengths)
+    if counts is None:
+        return
+    real = np.arange(known.shape[1]) < np.reshape(counts, (-1, 1))
+    for row, j in np.argwhere(real & ((known < 0) | (known >= vocabulary) | (known == blank)))[:1]:
+        hint = "; if it is padding, pass label_lengths" if lengths is None else ""
+        raise ValueError(
+            f"{name}: labels[{row}, {j}] is {known[row, j]}; expected a token in 0..{vocabulary - 1} "
+            f"other than the blank, {blank}{hint}"
+        )
+
+
+def _canonical(problem: Problem, logits: Array, *integers: Array | None) -> tuple[Array, Targets]:
+    """Puts the batch first, pads empty axes, and makes bad rows harmless."""
+    _, (logits, integers) = sharding.align(None, (logits.swapaxes(0, 1) if problem.time_major else logits, integers))
+    labels, frames, count = jax.tree.map(checks.to_int32, integers)
+    (_, max_frames, vocabulary), max_labels = problem.shape, problem.max_labels
+    if max_frames == 0:
+        logits = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)])
+    if max_labels == 0:
+        labels = jnp.pad(labels, [(0, 0), (0, 1)])
+    frames = jnp.full_like(labels[:, 0], max_frames) if frames is None else frames
+    count = jnp.full_like(labels[:, 0], max_labels) if count is None else count
+    real = jnp.arange(labels.shape[1])[None] < count[:, None]
+    valid = (labels >= 0) & (labels < vocabulary) & (labels != problem.blank)
+    bad = (real & ~valid).any(1) | (frames < 0) | (frames > max_frames) | (count < 0) | (count > max_labels)
+    labels = jnp.where(real & valid, labels, problem.blank)
+    return logits, Targets(labels, jnp.where(bad, 0, frames), jnp.where(bad, -1, count))
+
+
+def _loss(run: Callable[..., Array], problem: Problem, *arrays: Any) -> Array:
+    loss = run(problem, *_canonical(problem, *arrays))
+    return jnp.where(jnp.isposinf(loss), 0, loss) if problem.zero_infinity else loss
+
+
+def _align(run: Callable[..., tuple[Array, Array]], problem: Problem, logits: Array, *arrays: Any) -> Any:
+    path, score = run(problem, *_canonical(problem, lax.stop_gradient(logits), *arrays))
+    return path[:, : problem.shape[1]], score
+
+
+_LOSS = Operation("ctc_loss", _loss, xla.loss, cudnn.LOSS, fused.LOSS)
+_ALIGN = Operation("ctc_align", _align, xla.align, cudnn.ALIGN, fused.ALIGN)

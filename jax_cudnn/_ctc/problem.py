@@ -1,0 +1,27 @@
+"""The canonical form of a CTC call, which every implementation takes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """All that is static in a call. Implementations get `[B, T, V]` logits, with T and L at least 1."""
+
+    shape: tuple[int, int, int]  # (B, T, V), as the caller gave them.
+    max_labels: int  # L
+    dtype: np.dtype
+    blank: int  # In 0..V-1.
+    time_major: bool  # The logits are a transposed view, which a kernel may read in place.
+    zero_infinity: bool = False
+
+
+class Targets(NamedTuple):
+    """Each row's labels and lengths, as int32 and in range. A bad row has no frames and a `count` of -1."""
+
+    labels: Array  # [B, L], padded with the blank.
+    frames: Array  # [B]
+    count: Array  # [B]

@@ -1,0 +1,133 @@
+"""CTC in plain JAX, written for one row.
+
+The lattice has L+1 pairs of states: label j, and the blank before it. At each frame a blank is reached from itself
+or from the label on its left. A label is reached from itself, from its blank or, if the two differ, from the label on
+its left. Every row gets at least one more frame in which only the blank is possible, so all paths end in blank L.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cudnn._core import checks
+from jax_cudnn._ctc.problem import Problem, Targets
+
+
+class _Log(NamedTuple):
+    """A logarithm as a whole number plus a small part, so that it loses no digits as it grows."""
+
+    whole: Array  # -inf for probability 0. It has no gradient.
+    part: Array
+
+    @classmethod
+    def of(cls, value: Array) -> "_Log":
+        whole = jnp.round(lax.stop_gradient(value))
+        return cls(whole, jnp.where(jnp.isneginf(whole), 0, value - whole))
+
+    def plus(self, other: "_Log") -> "_Log":
+        top = jnp.maximum(self.whole, other.whole)
+        is_zero = jnp.isneginf(top)
+        base = jnp.where(is_zero, 0, top)
+        total = jnp.exp(self.whole - base + self.part) + jnp.exp(other.whole - base + other.part)
+        return _Log(top, jnp.log(jnp.where(is_zero, 1, total)))
+
+    def times(self, other: "_Log") -> "_Log":
+        carry, part = _Log.of(self.part + other.part)
+        return _Log(self.whole + other.whole + carry, part)
+
+
+def _where(condition: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(partial(jnp.where, condition), a, b)
+
+
+def _shift(values: Array, fill: Any) -> Array:
+    """Gives each place the value on its left."""
+    return lax.pad(values, jnp.asarray(fill, values.dtype), [(1, -1, 0)])
+
+
+def _emissions(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:
+    """The `[T+1, L+1]` logits of each label and, last, the blank; each frame's peak; and its log-sum-exp less that."""
+    tokens = jnp.pad(targets.labels, (0, 1), constant_values=problem.blank)
+    real = (jnp.arange(logits.shape[0] + 1) < targets.frames)[:, None]
+    logits = jnp.where(real[:-1], logits, 0).astype(checks.accumulator(logits.dtype))
+    peak = lax.stop_gradient(logits.max(1, keepdims=True))
+    is_void = jnp.isneginf(peak)
+    peak = jnp.where(is_void, 0, peak)
+    log_sum = jnp.log(jnp.where(is_void, 1, jnp.exp(logits - peak).sum(1, keepdims=True)))
+    chosen = jnp.take_along_axis(logits, tokens[None], axis=1, mode="promise_in_bounds")
+    only_blank = jnp.where(jnp.arange(tokens.shape[0]) == tokens.shape[0] - 1, 0, -jnp.inf)[None].astype(logits.dtype)
+    extend = lambda a, fill: jnp.where(real, jnp.pad(a, [(0, 1), (0, 0)]), fill)
+    return extend(chosen, only_blank), extend(peak, 0), extend(log_sum, 0)
+
+
+def _start(emissions: Array) -> tuple[Array, Array]:
+    """The log-probabilities of the blanks and of the labels before the first frame."""
+    never = jnp.full_like(emissions[0], -jnp.inf)
+    return jnp.where(jnp.arange(never.shape[0]) == 0, 0, never), never
+
+
+def _may_skip(targets: Targets) -> Array:
+    return jnp.pad(targets.labels != _shift(targets.labels, -1), (0, 1))
+
+
+def _pick(values: Array, index: Array) -> Array:
+    return jnp.where(jnp.arange(values.shape[0]) == index, values, 0).sum(dtype=values.dtype)
+
+
+def _row_loss(problem: Problem, logits: Array, targets: Targets) -> Array:
+    chosen, peak, log_sum = _emissions(problem, logits, targets)
+    token, top = _Log.of(chosen), _Log.of(peak)
+    emissions = _Log(token.whole - top.whole, token.part - top.part - log_sum)
+    may_skip = _may_skip(targets)
+
+    def step(states: tuple[_Log, _Log], emission: _Log) -> tuple[tuple[_Log, _Log], None]:
+        blank, label = states
+        to_blank = blank.plus(_Log(_shift(label.whole, -jnp.inf), _shift(label.part, 0)))
+        to_label = label.plus(_where(may_skip, to_blank, blank))
+        return (to_blank.times(_Log(emission.whole[-1], emission.part[-1])), to_label.times(emission)), None
+
+    blank, label = map(_Log.of, _start(chosen))
+    (blank, _), _ = lax.scan(step, (blank, label), emissions)
+    value = -(_pick(blank.whole, targets.count) + _pick(blank.part, targets.count))
+    value = jnp.where(value <= 0, value - lax.stop_gradient(value), value)  # Rounding must not make it negative.
+    return jnp.where(jnp.isposinf(value), jnp.inf, value)  # With no alignment, there is no gradient.
+
+
+def loss(problem: Problem, logits: Array, targets: Targets) -> Array:
+    """Each row's negative log-likelihood."""
+    bad = targets.count < 0
+    return jnp.where(bad, jnp.nan, jax.vmap(partial(_row_loss, problem))(checks.spoil(logits, bad), targets))
+
+
+def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array]:
+    chosen, peak, log_sum = _emissions(problem, logits, targets)
+    may_skip = _may_skip(targets)
+
+    def step(states: tuple[Array, Array], emission: Array) -> tuple[tuple[Array, Array], Array]:
+        """Also returns how many states back each best path came from: bit 0 for blanks, the next two for labels."""
+        blank, label = states
+        left = _shift(label, -jnp.inf)
+        from_left = left > blank  # A tie stays in its state.
+        to_blank = jnp.where(from_left, left, blank)
+        entering = jnp.where(may_skip, to_blank, blank)
+        enters = entering > label
+        moves = from_left + 2 * enters * (1 + (may_skip & from_left))
+        return (to_blank + emission[-1], jnp.where(enters, entering, label) + emission), moves.astype(jnp.uint8)
+
+    def step_back(state: Array, moves: Array) -> tuple[Array, Array]:
+        both = _pick(moves, state // 2).astype(state.dtype)
+        return state - jnp.where(state % 2 == 1, both >> 1, both & 1), state
+
+    (blank, _), moves = lax.scan(step, _start(chosen), chosen - peak)
+    score = jnp.where(targets.count < 0, jnp.nan, _pick(blank, targets.count) - log_sum.sum())
+    states = lax.scan(step_back, 2 * targets.count, moves, reverse=True)[1][:-1]
+    path = jnp.where(states % 2 == 1, jnp.take_along_axis(targets.labels, states // 2, 0, mode="clip"), problem.blank)
+    return jnp.where(jnp.isfinite(score) & (jnp.arange(path.shape[0]) < targets.frames), path, -1), score
+
+
+def align(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array]:
+    """Each row's best path, and its log-probability."""
+    return jax.vmap(partial(_row_alignment, problem))(logits, targets)
