@@ -1,0 +1,213 @@
+"""`lstm`, `gru` and `rnn`: their signatures and argument checks."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cudnn._core import checks
+from jax_cudnn._core.dispatch import Operation
+from jax_cudnn._rnn import cudnn, fused, xla
+from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.stack import run_stack
+from jax_cudnn._rnn.weights import GATES, CellWeights, check_weights
+
+_OPERATIONS = {op: Operation(op, run_stack, xla.layer, cudnn.IMPLEMENTATION, fused.IMPLEMENTATION) for op in GATES}
+
+
+def lstm(
+    x: ArrayLike,
+    weights: Sequence[CellWeights],
+    state: tuple[ArrayLike, ArrayLike] | None = None,
+    *,
+    lengths: ArrayLike | Sequence[int] | None = None,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
+    cell_clip: float | None = None,
+    time_major: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[Array, tuple[Array, Array]]:
+    """Runs a stack of LSTM layers over a batch of sequences.
+
+    Each step splits ``w_ih x + b_ih + w_hh h + b_hh`` into i, f, g and o, and computes
+    ``c = sigmoid(f) * c + sigmoid(i) * tanh(g)`` and ``h = sigmoid(o) * tanh(c)``, then ``h = w_hr h`` if it projects.
+
+    Args:
+      x: ``[B, T, I]``.
+      weights: ``layers * D`` ``CellWeights``, layer by layer, forward before reverse. D is 2 if ``bidirectional``.
+      state: ``(h, c)``, ``[layers * D, B, P]`` and ``[layers * D, B, H]``; ``None`` means zeros.
+      lengths: ``[B]`` real steps per row, in any order; ``None`` means ``T``. Padding is never read.
+      bidirectional: Whether each layer also runs from each row's end to its start.
+      reverse: Whether a one-direction stack runs from each row's end to its start. ``y`` stays in input order.
+      resets: ``[B, T]`` booleans, true where an episode starts. No state crosses from one episode to another.
+      dropout: The share of outputs dropped between layers, in ``[0, 1)``.
+      key: The random key that ``dropout`` needs.
+      cell_clip: Clamps ``c`` to ``[-cell_clip, cell_clip]`` at every step, before it makes ``h``.
+      time_major: Whether ``x``, ``resets`` and ``y`` start with ``[T, B]``.
+      precision: As in ``jnp.dot``.
+      implementation: ``"fused"``, ``"cudnn"``, ``"xla"``, or ``None`` for the fastest that takes the call.
+
+    Returns:
+      ``y``, ``[B, T, D * P]`` and 0 in padding, and the state after each row's last real step. A final state has
+      the dtype of the initial one, so a float32 ``c`` carries a bfloat16 stream across calls without rounding.
+
+    Example:
+      >>> weights = jc.init_weights(jax.random.key(0), "lstm", 3, 8, bidirectional=True)
+      >>> y, (h, c) = jc.lstm(jnp.ones((2, 5, 3)), weights, lengths=[5, 2], bidirectional=True)
+      >>> y.shape, h.shape
+      ((2, 5, 16), (2, 2, 8))
+    """
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(f"lstm: state is a {type(state).__name__} that is no pair; expected (h, c) or None")
+    if cell_clip is not None and not (cell_clip := checks.static_float("lstm", "cell_clip", cell_clip)) > 0:
+        raise ValueError(f"lstm: cell_clip is {cell_clip}; expected a positive number or None")
+    options = lengths, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
+    y, (h, c) = _run("lstm", "lstm", x, weights, state or (None, None), *options, cell_clip)
+    return y, (h, c)
+
+
+def gru(
+    x: ArrayLike,
+    weights: Sequence[CellWeights],
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | Sequence[int] | None = None,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
+    time_major: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """Runs a stack of GRU layers, as cuDNN and PyTorch define them.
+
+    With the sigmoid gates r and z, each step computes ``n = tanh(W_n x + b_in + r * (R_n h + b_hn))`` and
+    ``h = (1 - z) * n + z * h``. Arguments and results are ``lstm``'s, but the state is ``h`` alone.
+    """
+    options = lengths, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
+    y, (h,) = _run("gru", "gru", x, weights, (state,), *options)
+    return y, h
+
+
+def rnn(
+    x: ArrayLike,
+    weights: Sequence[CellWeights],
+    state: ArrayLike | None = None,
+    *,
+    activation: str = "tanh",
+    lengths: ArrayLike | Sequence[int] | None = None,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
+    time_major: bool = False,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """Runs a stack of plain recurrent layers: ``h = activation(w_ih x + b_ih + w_hh h + b_hh)``.
+
+    ``activation`` is ``"tanh"`` or ``"relu"``. The other arguments and the results are ``lstm``'s, but the state is
+    ``h`` alone.
+    """
+    if not isinstance(activation, str) or activation not in ("tanh", "relu"):
+        raise ValueError(f"rnn: activation is {activation!r}; expected 'tanh' or 'relu'")
+    options = lengths, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
+    y, (h,) = _run("rnn", activation, x, weights, (state,), *options)
+    return y, h
+
+
+def _run(
+    op: str,
+    cell: str,
+    x: Any,
+    weights: Any,
+    state: Sequence[Any],
+    lengths: Any,
+    bidirectional: bool,
+    reverse: bool,
+    resets: Any,
+    dropout: float,
+    key: Any,
+    time_major: bool,
+    precision: Any,
+    implementation: str | None,
+    cell_clip: float | None = None,
+) -> tuple[Array, State]:
+    time_major = checks.static_bool(op, "time_major", time_major)
+    axes = "T, B" if time_major else "B, T"
+    x = checks.floats(op, "x", x)
+    checks.rank(op, "x", x, 3, f"[{axes}, I]")
+    batch, steps = x.shape[1::-1] if time_major else x.shape[:2]
+    reverses = _check_directions(op, bidirectional, reverse)
+    weights, hidden, projection = check_weights(op, weights, x.shape[2], len(reverses))
+    sizes = {"h": projection or hidden, "c": hidden}
+    state = [_check_state(op, name, s, (len(weights), batch, sizes[name])) for name, s in zip(sizes, state)]
+    lengths = checks.lengths(op, "lengths", lengths, batch, steps)
+    if resets is not None:
+        resets = checks.array(op, "resets", resets)
+        checks.shape(op, "resets", resets, x.shape[:2], f"[{axes}]")
+        if resets.dtype != jnp.bool_:
+            raise TypeError(f"{op}: resets has dtype {resets.dtype}; expected bool")
+    dropout = _check_dropout(op, dropout, key)
+    problem = Problem(
+        cell=cell,
+        batch=batch,
+        steps=steps,
+        hidden=hidden,
+        widest_input=max(w.w_ih.shape[1] for w in weights),
+        projection=projection,
+        reverses=reverses,
+        ragged=lengths is not None,
+        has_resets=resets is not None,
+        dropout=dropout,
+        cell_clip=cell_clip,
+        time_major=time_major,
+        dtype=checks.promote(x, *jax.tree.leaves(weights)),
+        precision=checks.precision(op, precision),
+        allow_clusters=os.environ.get("JAX_CUDNN_CLUSTERS") != "0",
+    )
+    arrays = x, weights, state, lengths, resets, key if dropout else None
+    return _OPERATIONS[op](problem, *arrays, implementation=implementation)
+
+
+def _check_directions(op: str, bidirectional: bool, reverse: bool) -> tuple[bool, ...]:
+    reverse = checks.static_bool(op, "reverse", reverse)
+    if not checks.static_bool(op, "bidirectional", bidirectional):
+        return (reverse,)
+    if reverse:
+        raise ValueError(f"{op}: reverse and bidirectional are both set; expected at most one of them")
+    return (False, True)
+
+
+def _check_state(op: str, name: str, value: Any, shape: tuple[int, int, int]) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, tuple) and op != "lstm":
+        raise TypeError(f"{op}: state is a tuple; expected the array h, as only an LSTM's state is a pair")
+    value = checks.floats(op, f"state {name}", value)
+    checks.shape(op, f"state {name}", value, shape, "[layers*D, B, size]")
+    return value
+
+
+def _check_dropout(op: str, dropout: float, key: Any) -> float:
+    if not 0 <= (dropout := checks.static_float(op, "dropout", dropout)) < 1:
+        raise ValueError(f"{op}: dropout is {dropout}; expected a share in [0, 1)")
+    if dropout and key is None:
+        raise ValueError(f"{op}: dropout is {dropout} but key is None; expected a key such as jax.random.key(0)")
+    if dropout:
+        is_typed = hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0
+        is_raw = hasattr(key, "dtype") and key.dtype == jnp.uint32 and key.ndim == 1
+        if not (is_typed or is_raw):
+            raise TypeError(f"{op}: key is {key!r}; expected one key such as jax.random.key(0)")
+    return dropout

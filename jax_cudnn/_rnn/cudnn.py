@@ -1,0 +1,112 @@
+"""A recurrent layer through cuDNN, with its quirks corrected.
+
+cuDNN keeps its states in the data's dtype, so 16-bit calls are widened to float32. The backward handler runs the
+forward pass again: cuDNN's reserve space cannot be split by row, as sharding and `vmap` would need.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_cudnn._core import checks
+from jax_cudnn._core.differentiable import Differentiable
+from jax_cudnn._core.dispatch import Implementation
+from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.weights import CellWeights
+
+MAX_STEPS = 65_535
+_MODES = ("relu", "tanh", "lstm", "gru")  # cudnnRNNMode_t
+
+
+def _declines(problem: Problem) -> str | None:
+    if problem.has_resets:
+        return "cuDNN has no resets"
+    if problem.projection is not None and problem.projection >= problem.hidden:
+        return f"cuDNN needs a projection smaller than H = {problem.hidden}, not {problem.projection}"
+    if problem.steps > MAX_STEPS:
+        return f"cuDNN takes at most {MAX_STEPS} steps, not {problem.steps}"
+    if problem.batch * problem.steps * max(problem.widest_input, 4 * problem.hidden * len(problem.reverses)) >= 2**31:
+        return "cuDNN takes fewer than 2^31 inputs or gates in a layer"
+    return None
+
+
+def _is_slower(problem: Problem) -> str | None:
+    return None
+
+
+def _to_cudnn(problem: Problem, sequence: Array, state: State, lengths: Array) -> list[Array]:
+    """A `[G, B, T, N]` sequence, h and c as cuDNN takes them."""
+    h, *c = (s.swapaxes(1, 2) for s in state)
+    return [_oriented(problem, sequence.astype(h.dtype), lengths), h, *(c or [jnp.zeros(0, h.dtype)])]
+
+
+def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
+    state = (h, c) if problem.cell == "lstm" else (h,)
+    return _oriented(problem, sequence, lengths).astype(problem.dtype), tuple(s.swapaxes(1, 2) for s in state)
+
+
+def _oriented(problem: Problem, sequence: Array, lengths: Array) -> Array:
+    """Zeroes the padding. cuDNN has no reverse-only mode, so for that each row is mirrored within its length."""
+    remaining = lengths[:, :, None, None] - 1 - jnp.arange(sequence.shape[2])[None, None, :, None]
+    if problem.reverses == (True,):
+        sequence = jnp.take_along_axis(sequence, jnp.maximum(remaining, 0), 2)
+    return jnp.where(remaining >= 0, sequence, 0) if problem.ragged else sequence
+
+
+def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *arrays: Array) -> Any:
+    call = jax.ffi.ffi_call(target, [ShapeDtypeStruct(r.shape, r.dtype) for r in results])
+    return call(
+        jnp.maximum(lengths, 1),  # cuDNN gets empty rows wrong; their one step is masked away.
+        *arrays,
+        mode=np.int32(_MODES.index(problem.cell)),
+        ragged=problem.ragged,
+        tf32=problem.dtype.itemsize == 2 or checks.allows_tf32(problem.precision),
+        clip=np.float64(problem.cell_clip or 0),
+    )
+
+
+def _widened(problem: Problem, weights: CellWeights) -> list[Array]:
+    dtype = checks.accumulator(problem.dtype)
+    return [jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights]
+
+
+def _shapes(problem: Problem, weights: Any, inputs: Any, lengths: Any) -> tuple[Any, None]:
+    x, state = inputs
+    return (ShapeDtypeStruct((*x.shape[:-1], state[0].shape[-2] * state[0].shape[-1]), x.dtype), state), None
+
+
+def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, save: bool) -> tuple[Any, None]:
+    x, h, c = _to_cudnn(problem, *inputs, lengths)
+    y = _shapes(problem, weights, inputs, lengths)[0][0].update(dtype=x.dtype)
+    y, h, c = _call("jax_cudnn_rnn_cudnn_forward", problem, [y, h, c], lengths, *_widened(problem, weights), x, h, c)
+    return _from_cudnn(problem, y, h, c, lengths), None
+
+
+def _backward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, _: None, cotangents: Any) -> Any:
+    primals = [*_widened(problem, weights), *_to_cudnn(problem, *inputs, lengths)]
+    given = _to_cudnn(problem, *cotangents, lengths)
+    *d_weights, dx, dh, dc = _call("jax_cudnn_rnn_cudnn_backward", problem, primals, lengths, *primals, *given)
+    d_weights = [None if w is None else d.astype(w.dtype) for w, d in zip(weights, d_weights)]
+    return CellWeights(*d_weights), _from_cudnn(problem, dx, dh, dc, lengths)
+
+
+_native = partial(
+    Differentiable,
+    reference=lambda problem, weights, inputs, lengths: xla.layer(problem, weights, *inputs, lengths, None),
+    shapes=_shapes,
+    forward=_forward,
+    backward=_backward,
+)
+_LAYERS = {name: _native(f"{name}_cudnn") for name in ("lstm", "gru", "rnn")}
+
+
+def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> Any:
+    return _LAYERS.get(problem.cell, _LAYERS["rnn"])(problem, weights, (x, state), lengths)
+
+
+IMPLEMENTATION = Implementation(_layer, _declines, _is_slower)

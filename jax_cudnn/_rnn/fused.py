@@ -1,0 +1,167 @@
+"""A recurrent layer through our persistent kernels, which do only the serial part.
+
+The input projection and the weights' gradients are large matrix products, and stay in XLA. For the kernels, a unit's
+gates lie side by side: four for an LSTM, one for a plain RNN, and four for a GRU, whose n comes in two parts.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_cudnn._core import checks
+from jax_cudnn._core.differentiable import Differentiable
+from jax_cudnn._core.dispatch import Implementation
+from jax_cudnn._rnn import teams, xla
+from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.weights import CellWeights
+
+_CELLS = ("lstm", "gru", "tanh", "relu")  # Cell, in cpp/rnn/sweep.h
+_ALIGNMENT = 8  # H is padded to a multiple of this. Zero weights keep the extra units at zero.
+
+
+def _declines(problem: Problem) -> str | None:
+    if problem.dtype == jnp.float64:
+        return "it takes float16, bfloat16 and float32, not float64"
+    if problem.dtype == jnp.float32 and not checks.allows_tf32(problem.precision):
+        return f"it multiplies float32 as TF32, which precision={problem.precision} rules out"
+    if problem.projection is not None:
+        return "it has no projection (w_hr)"
+    return teams.obstacle(problem)
+
+
+def _is_slower(problem: Problem) -> str | None:
+    return None
+
+
+def _gates(problem: Problem) -> int:
+    return 4 if problem.cell in ("lstm", "gru") else 1
+
+
+def _pad(array: Array, axis: int, extra: int) -> Array:
+    return jnp.pad(array, [(0, extra * (a == axis % array.ndim)) for a in range(array.ndim)]) if extra else array
+
+
+def _interleave(problem: Problem, w: Array, gru_gap: int) -> Array:
+    """Turns `[D, G*H, ...]` into `[D, padded H, gates, ...]`. A GRU gets zeros for its gate number `gru_gap`."""
+    gates = jnp.split(w, w.shape[1] // problem.hidden, 1)
+    if problem.cell == "gru":
+        gates.insert(gru_gap, jnp.zeros_like(gates[0]))
+    return _pad(jnp.stack(gates, 2), 1, -problem.hidden % _ALIGNMENT)
+
+
+def _merge_gates(w: Array) -> Array:
+    return w.reshape(w.shape[0], -1, *w.shape[3:])
+
+
+def _layer(
+    problem: Problem, weights: Any, x: Array, state: State, lengths: Array, clear: Array | None
+) -> tuple[Array, State]:
+    extra = -problem.hidden % _ALIGNMENT
+    weights = CellWeights(*weights[:2], *(b.astype(jnp.float32) for b in weights[2:4]))
+    w_ih, w_hh, b_ih, b_hh = (_merge_gates(_interleave(problem, w, gap)) for w, gap in zip(weights, (3, 2, 3, 2)))
+    projections = jnp.einsum("bti,dni->btdn", x, w_ih, precision=problem.precision)
+    state = tuple(_pad(s, -1, extra) for s in state)
+    sweep = _SWEEPS.get(problem.cell, _SWEEPS["rnn"])
+    y, state = sweep(problem, (_pad(w_hh, -1, extra), b_ih + b_hh), (projections, state), (lengths, clear))
+    y = y[..., : problem.hidden].reshape(*x.shape[:2], -1)
+    return y, tuple(s[..., : problem.hidden] for s in state)
+
+
+# The serial part: weights are (w_hh [D, H*gates, H], bias [D, H*gates]), inputs are (projections [B, T, D, H*gates],
+# state), indices are (lengths, clear), and outputs are (y [B, T, D, H], state).
+
+
+def _reference(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[Array, State]:
+    def advance(own: Any, projection: Array, state: State) -> State:
+        w_hh, bias = own
+        gates = projection.astype(bias.dtype) + bias[None] + xla.product(problem, state[0], w_hh)
+        return xla.cell(problem, jnp.unstack(gates.reshape(*state[0].shape, -1), axis=-1), state)
+
+    y, state = xla.sweep(problem, advance, weights, *inputs, *indices)
+    return y.reshape(*y.shape[:2], len(problem.reverses), -1), state
+
+
+def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[Any, Any]:
+    """The residuals are each step's derivatives: `Slopes`, in cpp/rnn/cells.cuh."""
+    projections, state = inputs
+    y = ShapeDtypeStruct((*projections.shape[:-1], state[0].shape[-1]), projections.dtype)
+    carries = ShapeDtypeStruct((*y.shape, 2), jnp.float32 if y.dtype == jnp.float32 else jnp.float16)
+    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if _gates(problem) == 4 else None)
+
+
+def _call(problem: Problem, backward: bool, operands: list[Any], results: list[Any], aliases: dict[int, int]) -> Any:
+    """Calls a kernel. `operands` start with the lengths; None stands for an absent operand or result."""
+    workspace = ShapeDtypeStruct((teams.workspace_bytes(problem, *operands[0].shape, backward),), jnp.uint8)
+    shapes = [ShapeDtypeStruct((0,), jnp.uint8) if r is None else ShapeDtypeStruct(r.shape, r.dtype) for r in results]
+    target = f"jax_cudnn_rnn_fused_{'backward' if backward else 'forward'}"
+    out = jax.ffi.ffi_call(target, [*shapes, workspace], input_output_aliases=aliases)(
+        *(jnp.zeros(0, jnp.uint8) if a is None else a for a in operands),
+        cell=np.int32(_CELLS.index(problem.cell)),
+        reverse=problem.reverses == (True,),
+        clustered=teams.is_clustered(problem),
+        clip=np.float32(problem.cell_clip or np.inf),
+    )
+    return [None if r is None else a for r, a in zip(results, out)]
+
+
+def _words(indices: Any) -> list[Array | None]:
+    return [None if a is None else a.astype(jnp.int32) for a in indices]
+
+
+def _four_gates(problem: Problem, w: Array) -> Array:
+    """Turns `[G, D, H*gates, ...]` into `[G, D, H*4, ...]`: a plain RNN's other three gates are zero."""
+    return w if _gates(problem) == 4 else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
+
+
+def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bool) -> tuple[Any, Any]:
+    projections, state = inputs
+    (y, _), residuals = _shapes(problem, weights, inputs, indices)
+    h, c = (*state, None)[:2]
+    operands = [*_words(indices), projections, h, c, *(_four_gates(problem, w) for w in weights)]
+    results = [y, h, c, *(residuals if save else (None, None))]
+    y, h, c, *saved = _call(problem, False, operands, results, {2: 3} if save else {})
+    return (y, (h, c)[: len(state)]), tuple(saved)
+
+
+def _backward(problem: Problem, weights: Any, inputs: Any, indices: Any, residuals: Any, cotangents: Any) -> Any:
+    (dy, d_state), (slopes, carries) = cotangents, residuals
+    dh, dc = (*d_state, None)[:2]
+    operands = [*_words(indices), dy, dh, dc, _four_gates(problem, weights[0]).swapaxes(2, 3), slopes, carries]
+    d_projections, dh, dc = _call(problem, True, operands, [slopes, dh, dc], {6: 0})
+    return None, (d_projections, (dh, dc)[: len(d_state)])
+
+
+def _weight_gradient(problem: Problem, weights: Any, inputs: Any, indices: Any, outputs: Any, d_inputs: Any) -> Any:
+    (lengths, clear), y = indices, outputs[0]
+    first = inputs[1][0].astype(y.dtype)[:, None]
+    step = jnp.arange(y.shape[1])[None, :, None]
+
+    def entering(d: int, reverse: bool) -> Array:
+        is_first = step + 1 >= lengths[:, None, None] if reverse else step == 0
+        edges = (0, 0, 0), (-1, 1, 0) if reverse else (1, -1, 0), (0, 0, 0)
+        return jnp.where(is_first, first[:, :, d], jax.lax.pad(y[:, :, d], jnp.zeros((), y.dtype), edges))
+
+    h = jnp.stack([entering(d, reverse) for d, reverse in enumerate(problem.reverses)], 2)
+    h = h if clear is None else jnp.where(clear[..., None], 0, h)
+
+    def gates(w_hh: Array, bias: Array) -> Array:
+        from_h = jnp.einsum("btdk,dnk->btdn", h, w_hh, precision=problem.precision)
+        return (from_h.astype(bias.dtype) + bias[None, None]).astype(y.dtype)
+
+    return jax.vjp(gates, *weights)[1](d_inputs[0])
+
+
+_native = partial(
+    Differentiable,
+    reference=_reference,
+    shapes=_shapes,
+    forward=_forward,
+    backward=_backward,
+    weight_gradient=_weight_gradient,
+)
+_SWEEPS = {name: _native(name) for name in ("lstm", "gru", "rnn")}
+IMPLEMENTATION = Implementation(_layer, _declines, _is_slower)

@@ -1,0 +1,42 @@
+"""The canonical form of a recurrent call.
+
+An implementation runs one layer: `(problem, weights, x, state, lengths, clear) -> (y, state)`, with
+
+  weights  `CellWeights` of `[D, ...]` arrays in `problem.dtype`, biases included
+  x        `[B, T, I]`, finite in padding
+  state    `(h,)` or `(h, c)`, `[B, D, P]` and `[B, D, H]`, in at least float32
+  lengths  `[B]` int32, within `0..T`
+  clear    `[B, T, D]`, true where a direction enters a step with a zero state; or None
+  y        `[B, T, D*P]`, 0 in padding
+
+The final state of a row of length 0 is not used.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+State = tuple[Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What is static in a call."""
+
+    cell: str  # "lstm", "gru", "tanh" or "relu"
+    batch: int
+    steps: int
+    hidden: int
+    widest_input: int
+    projection: int | None
+    reverses: tuple[bool, ...]  # One for each direction.
+    ragged: bool
+    has_resets: bool
+    dropout: float
+    cell_clip: float | None
+    time_major: bool
+    dtype: np.dtype
+    precision: Any
+    allow_clusters: bool

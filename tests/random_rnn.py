@@ -1,0 +1,169 @@
+"""Random recurrent problems, compared with the oracle in values and all gradients."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle_rnn
+from support import assert_close
+
+import jax_cudnn as jc
+
+CELLS = ("lstm", "gru", "tanh", "relu")
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def apply(cell, x, weights, state=None, **options):
+    """Calls the public function for `cell`, with states as tuples."""
+    if cell == "lstm":
+        return jc.lstm(x, weights, state, **options)
+    options |= {} if cell == "gru" else {"activation": cell}
+    y, h = (jc.gru if cell == "gru" else jc.rnn)(x, weights, state and state[0], **options)
+    return y, (h,)
+
+
+@dataclasses.dataclass
+class Case:
+    cell: str = "lstm"
+    dtype: str = "float32"
+    batch: int = 5
+    steps: int = 7
+    features: int = 6
+    hidden: int = 12
+    layers: int = 1
+    reverses: tuple = (False,)
+    projection: int | None = None
+    bias: bool = True
+    ragged: bool = False
+    resets: bool = False
+    bad_row: bool = False
+    cell_clip: float | None = None
+    time_major: bool = False
+    precision: str | None = None
+    cotangent_scale: float = 1.0
+    seed: int = 0
+
+    def is_taken_by(self, implementation):
+        """The table of what each implementation supports."""
+        if implementation == "cudnn":
+            return not self.resets and (self.projection or 0) < self.hidden
+        if implementation == "fused":
+            exact = self.dtype == "float64" or (self.dtype == "float32" and self.precision == "highest")
+            return not exact and self.projection is None and self.hidden <= 1024
+        return True
+
+    def data(self):
+        rng, dtype, count = np.random.default_rng(self.seed), jnp.dtype(self.dtype), len(self.reverses)
+        normal = lambda *shape, scale=1.0: (scale * rng.normal(size=shape)).astype(dtype)
+        rows, out = {"lstm": 4, "gru": 3}.get(self.cell, 1) * self.hidden, self.projection or self.hidden
+        matrix = lambda n, k: normal(n, k, scale=0.7 / np.sqrt(k))
+        weights = [
+            jc.CellWeights(
+                matrix(rows, self.features if i < count else count * out),
+                matrix(rows, out),
+                *(normal(rows, scale=0.3) if self.bias else None for _ in range(2)),
+                matrix(out, self.hidden) if self.projection else None,
+            )
+            for i in range(self.layers * count)
+        ]
+        sizes = (out, self.hidden)[: 1 + (self.cell == "lstm")]
+        state, d_state = (
+            tuple(normal(len(weights), self.batch, n, scale=s) for n in sizes) for s in (0.5, self.cotangent_scale)
+        )
+        x = normal(self.batch, self.steps, self.features)
+        dy = normal(self.batch, self.steps, count * out, scale=self.cotangent_scale)
+        lengths = rng.integers(0, self.steps + 1, self.batch) if self.ragged else None
+        if self.ragged:
+            padding = np.arange(self.steps) >= lengths[:, None]
+            x[padding], dy[padding] = np.nan, np.nan
+        resets = rng.random((self.batch, self.steps)) < 0.2 if self.resets else None
+        return (x, weights, state, dy, d_state), dict(lengths=lengths, resets=resets)
+
+    def function(self, implementation):
+        """Maps `data()` to the results and the gradients."""
+        options = dict(bidirectional=len(self.reverses) == 2, reverse=self.reverses == (True,))
+        options |= dict(time_major=self.time_major, precision=self.precision, implementation=implementation)
+        options |= {"cell_clip": self.cell_clip} if self.cell_clip else {}
+        swap = lambda a: a.swapaxes(0, 1) if self.time_major and a is not None else a
+
+        def run(x, weights, state, dy, d_state, lengths, resets):
+            def forward(x, weights, state):
+                y, state = apply(self.cell, swap(x), weights, state, lengths=lengths, resets=swap(resets), **options)
+                return swap(y), state
+
+            out, pullback = jax.vjp(forward, x, weights, state)
+            return out, pullback((dy, d_state))
+
+        return jax.jit(run)
+
+    def expected(self, arrays, indices):
+        return oracle_rnn.run(self.cell, *arrays, **indices, reverses=self.reverses, cell_clip=self.cell_clip)
+
+    def check(self, implementation):
+        arrays, indices = self.data()
+        bad = self.bad_row and self.ragged and self.batch > 0
+        if bad:
+            indices["lengths"][0] = 0
+        expected = self.expected(arrays, indices)
+        if bad:
+            indices["lengths"][0] = (-1, self.steps + 1, 2**31 - 1, -(2**31))[self.seed % 4]
+        with jax.enable_x64(self.dtype == "float64"):
+            actual = jax.tree.map(np.array, self.function(implementation)(*arrays, **indices))
+        assert {a.dtype.name for a in jax.tree.leaves(actual)} == {self.dtype}
+        if bad:
+            for got, wanted in zip(_first_rows(actual), _first_rows(expected)):
+                assert np.isnan(got).all()
+                got[...] = wanted[...] = 0
+        coarse = self.dtype == "float32" and self.precision != "highest" and jax.default_backend() != "cpu"
+        tolerance = TOLERANCES["tf32" if coarse else self.dtype]
+        assert_close(actual[0], expected[0], tolerance)
+        # Rounding can put a value on the other side of a kink, which changes its gradient wholly.
+        has_kinks = (self.cell == "relu" or self.cell_clip) and tolerance > 1e-4
+        assert_close(actual[1], expected[1], 1.5 * np.sqrt(tolerance) if has_kinks else tolerance)
+
+
+def _first_rows(results):
+    (y, state), (dx, _, d_state) = results
+    return [y[0], dx[0], *(s[:, 0] for s in (*state, *d_state))]
+
+
+def draw(seed):
+    rng = np.random.default_rng(seed)
+    pick = lambda *options: options[rng.integers(len(options))]
+    cell, dtype = pick("lstm", *CELLS), pick("float32", "float32", "bfloat16", "float16", "float64")
+    # With very few units, cancellation in one sum can decide a whole leaf's relative error.
+    hidden = int(pick(rng.integers(8, 40), rng.integers(8, 140), rng.integers(8, 600)))
+    return Case(
+        cell=cell,
+        dtype=dtype,
+        batch=int(pick(0, 1, *rng.integers(2, 45, 10))),
+        steps=int(pick(0, 1, *rng.integers(2, 12, 10))),
+        features=int(rng.integers(3, 20)),
+        hidden=hidden,
+        layers=pick(1, 1, 1, 2),
+        reverses=pick((False,), (True,), (False, True)),
+        projection=pick(None, None, None, int(rng.integers(4, hidden + 3))) if cell == "lstm" else None,
+        bias=pick(True, True, False),
+        ragged=pick(True, True, False),
+        resets=pick(True, False, False),
+        bad_row=pick(True, False, False),
+        cell_clip=pick(None, None, 0.6) if cell == "lstm" else None,
+        time_major=pick(True, False),
+        precision=pick(None, None, "highest"),
+        seed=seed,
+    )
+
+
+def check_random_problem(seed, implementation):
+    """Returns False if the implementation refused the problem, as the table says it must."""
+    case = draw(seed)
+    try:
+        case.check(implementation)
+    except NotImplementedError:
+        assert not case.is_taken_by(implementation), case
+        return False
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from error
+    assert case.is_taken_by(implementation), case
+    return True
