@@ -106,9 +106,7 @@ def _check(
     channels_first = checks.static_bool(name, "channels_first", channels_first)
     if not 3 <= x.ndim <= 5:
         layout = "[N, C, *spatial]" if channels_first else "[N, *spatial, C]"
-        raise ValueError(
-            f"{name}: x has shape {x.shape}, of rank {x.ndim}; expected 3, 4 or 5 axes, {layout} with 1 to 3 spatial axes"
-        )
+        raise ValueError(f"{name}: x has shape {x.shape}, of rank {x.ndim}; expected 3, 4 or 5 axes: {layout}")
     size = checks.static_int(name, "size", size, minimum=1)
     alpha, beta, k = _finite(name, "alpha", alpha), _finite(name, "beta", beta), _finite(name, "k", k)
     for option, value in (("alpha", alpha), ("k", k)):

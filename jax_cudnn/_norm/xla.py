@@ -38,12 +38,14 @@ def _deviations(problem: Problem, x: Array, means: Array) -> Array:
     """Each window's sum of `(x[q] - means[p])**2`."""
     # Over the axes merged so far, a window has `count` values, their mean is `x + shift`, and their squared deviations
     # from it sum to `spread`. Rounding `x + shift` to one number would lose the digits that matter.
-    count, shift, spread = jnp.ones((1,) * x.ndim, x.dtype), jnp.zeros_like(x), jnp.zeros_like(x)
+    zeros = jnp.zeros_like(x)
+    count, shift, spread = jnp.ones((), x.dtype), zeros, zeros
     for axis in problem.axes:
-        along = tuple(length if i == axis else 1 for i, length in enumerate(x.shape))
-        parts = _box(problem, axis, jnp.ones(along, x.dtype))
-        merged = _power_sum(problem, axis, x, shift, jnp.zeros_like(x), lambda gap: gap) / parts
-        spread = _box(problem, axis, spread) + count * _power_sum(problem, axis, x, shift, merged, jnp.square)
+        (back, ahead), p = problem.reach(axis), _places(x, axis)
+        parts = (jnp.minimum(p, back) + 1 + jnp.minimum(x.shape[axis] - 1 - p, ahead)).astype(x.dtype)
+        merged = _power_sum(problem, axis, x, shift, zeros, lambda gap: gap) / parts
+        within = zeros if spread is zeros else _box(problem, axis, spread)
+        spread = within + count * _power_sum(problem, axis, x, shift, merged, jnp.square)
         count, shift = count * parts, merged
     return spread + count * jnp.square(x - means + shift)
 
@@ -66,10 +68,15 @@ def _power_sum(
     @partial(jax.checkpoint, prevent_cse=False)
     def term(step: Array) -> Array:
         x_q, shift_q = (lax.dynamic_slice_in_dim(a, step, length, axis) for a in padded)
-        q = lax.expand_dims(lax.iota(step.dtype, length), [i for i in range(x.ndim) if i != axis]) + (step - back)
+        q = _places(x, axis) + (step - back)
         return power(jnp.where((q >= 0) & (q < length), (x_q - x) + (shift_q - center), 0))
 
     return lax.scan(lambda total, step: (total + term(step), None), jnp.zeros_like(x), jnp.arange(back + 1 + ahead))[0]
+
+
+def _places(x: Array, axis: int) -> Array:
+    """The indices along one axis, shaped to broadcast against `x`."""
+    return lax.expand_dims(jnp.arange(x.shape[axis]), [i for i in range(x.ndim) if i != axis])
 
 
 def _padding(problem: Problem, axis: int, rank: int) -> list[tuple[int, int]]:

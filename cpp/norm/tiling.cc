@@ -1,0 +1,91 @@
+#include "norm/tiling.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace jax_cudnn::norm {
+namespace {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The fewest equal pieces of at most `limit` threads, if the overlap leaves them anything to do.
+std::optional<Cut> CutAxis(const Axis& axis, int limit) {
+  const int back = axis.back, ahead = axis.ahead, overlap = 2 * ahead;
+  if (axis.length <= limit) return Cut{axis.length, 1, back, ahead, static_cast<int>(axis.length)};
+  if (limit <= overlap) return std::nullopt;
+  const int64_t count = CeilDiv(axis.length - overlap, limit - overlap);
+  return Cut{axis.length, count, back, ahead, static_cast<int>(CeilDiv(axis.length - overlap, count)) + overlap};
+}
+
+struct View {
+  int64_t planes;
+  Axis rows, depth, width, channels;
+};
+
+// Which of the problem's axes the threads march along.
+View ViewOf(const Problem& p) {
+  const Axis channels{p.inner};
+  if (p.rank == 3) return {p.outer, p.axes[0], p.axes[1], p.axes[2], channels};
+  if (p.rank == 2) return {p.outer, p.axes[0], {}, p.axes[1], channels};
+  if (p.inner >= 32 && p.axes[0].ahead <= kMaxRowReach) return {p.outer, p.axes[0], {}, {}, channels};
+  return {1, {p.outer}, {}, p.axes[0], channels};
+}
+
+// Tiles of at most `channels` channels in blocks of at most `threads` threads, with the rows in one segment.
+std::optional<Tiling> TileCrossSection(const View& view, int channels, int threads) {
+  const Cut across = *CutAxis(view.channels, channels);
+  const int places = threads / across.extent;
+  const int side = std::max<int64_t>(std::sqrt(places), places / view.width.length);
+  const auto depth = CutAxis(view.depth, side);
+  const auto width = depth ? CutAxis(view.width, places / depth->extent) : std::nullopt;
+  if (!width) return std::nullopt;
+  return Tiling{view.planes, view.rows, 1, 0, *depth, *width, across, places / (depth->extent * width->extent)};
+}
+
+Tiling WithSegments(Tiling tiling, int64_t segments) {
+  constexpr int64_t kMaxSegmentRows = 1 << 20;
+  tiling.segment_rows = std::min(CeilDiv(tiling.rows.length, segments), kMaxSegmentRows);
+  tiling.segments = CeilDiv(tiling.rows.length, tiling.segment_rows);
+  return tiling;
+}
+
+// In arbitrary units: waves of blocks, times the steps of each, times the cost of a step.
+double EstimateTime(const Tiling& tiling, int element_bytes, int multiprocessors) {
+  const int resident = MaxThreads(CompiledReach(tiling.rows.ahead)) / tiling.block_threads();
+  const double waves = CeilDiv(tiling.blocks(), int64_t{multiprocessors} * resident);
+  // A tile that takes only some of the channels reads memory in short runs.
+  const double run = tiling.channels.extent * element_bytes;
+  const double scatter = tiling.channels.count == 1 ? 0 : std::max(8 / run, 32 / run - 0.75);
+  return waves * (tiling.steps() + 3) * (1 + scatter) * (256 + resident * tiling.block_threads());
+}
+
+}  // namespace
+
+std::optional<Tiling> PlanTiles(const Problem& problem, int multiprocessors) {
+  const View view = ViewOf(problem);
+  const int64_t cross_window = (2 * view.depth.ahead + 1) * (2 * view.width.ahead + 1);
+  if (problem.type == FloatType::kF64 || view.rows.ahead > kMaxRowReach || cross_window > kMaxCrossWindow) {
+    return std::nullopt;
+  }
+  const int element_bytes = problem.type == FloatType::kF32 ? 4 : 2;
+  std::optional<Tiling> best;
+  double best_time = INFINITY;
+  for (int threads = MaxThreads(CompiledReach(view.rows.ahead)); threads >= 128; threads /= 2) {
+    for (int channels = threads; channels >= 1; channels /= 2) {
+      const auto whole = channels < 2 * problem.inner ? TileCrossSection(view, channels, threads) : std::nullopt;
+      if (!whole) continue;
+      // Segments serve to fill the GPU, and each repeats its neighbors' rows: try a few waves' worth.
+      const int64_t per_wave = int64_t{multiprocessors} * (MaxThreads(CompiledReach(view.rows.ahead)) / threads);
+      for (int waves : {0, 1, 2, 3, 4, 8}) {
+        const int64_t segments = waves * per_wave * whole->tiles_per_block / whole->tiles();
+        const Tiling tiling = WithSegments(*whole, std::max<int64_t>(segments, 1));
+        if (const double time = EstimateTime(tiling, element_bytes, multiprocessors); time < best_time) {
+          best = tiling, best_time = time;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace jax_cudnn::norm
