@@ -58,6 +58,18 @@ inline void* DataOrNull(const ffi::AnyBuffer& buffer) {
 
 inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
+// Appends operands and at least one result, of any type and shape, to a binding.
+template <int kOperands, int kResults>
+auto WithArrays(auto&& binding) {
+  if constexpr (kOperands > 0) {
+    return WithArrays<kOperands - 1, kResults>(std::move(binding).template Arg<In>());
+  } else if constexpr (kResults > 1) {
+    return WithArrays<0, kResults - 1>(std::move(binding).template Ret<In>());
+  } else {
+    return std::move(binding).template Ret<In>();
+  }
+}
+
 inline std::map<std::string, XLA_FFI_Handler*>& Targets() {
   static std::map<std::string, XLA_FFI_Handler*> targets;
   return targets;

@@ -1,0 +1,175 @@
+// The backward sweep of every cell, divided among teams as team.cuh says.
+//
+// Each thread turns the dh of one unit and row into its gates' gradients, using the slopes that the forward sweep
+// saved. After one barrier, the warps multiply the block's gate gradients by its slice of w_hh. That gives a part of
+// every unit's next dh, and each part goes to the unit's owner, which sums them in a fixed order. In 16 bits this
+// moves half the bytes of gathering all gate gradients everywhere, and in float32 a quarter.
+//
+// Nothing is read past a row's length. There the gradient is zero.
+#pragma once
+
+#include "rnn/exchange.cuh"
+
+namespace jax_cudnn::rnn {
+
+template <typename S>
+struct Backward {
+  using E = typename S::E;
+  static constexpr int kMaxBlocks = S::kDepth / S::kUnits, kPartBytes = S::kCells * sizeof(float);
+  using Mail = Exchange<S, kMaxBlocks * kPartBytes>;
+  static constexpr bool kSameMessageForAll = false;
+  static constexpr int kChunks = S::kUnits * sizeof(Pack<E, 4>) / kChunkBytes;
+  static constexpr int kBands = S::kDepth / 16 / kWarps;  // A warp's bands of 16 units.
+
+  struct Tile {
+    uint4 factors[S::kBuffers][kChunks * 32];
+    Gates<E> slopes[S::kAhead][S::kCells];
+    Carry<E> carries[S::kAhead][S::kCells];
+    Word<E> dy[S::kAhead][S::kCells];
+    int clear[S::kAhead][S::kCells];
+  };
+
+  __host__ __device__ static int MessageBytes(int blocks) { return blocks * kPartBytes; }
+
+  // A piece of a part holds two units of two rows. The order spares both sender and receiver bank conflicts.
+  __device__ static int PieceOffset(int unit_pair, int row_pair) {
+    return (unit_pair * 4 + (row_pair ^ (unit_pair / 2 % 4))) * 16;
+  }
+
+  __device__ static void Run(const Sweep& sweep, const Teams& teams, char* shared) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Seat<S>::Cell();
+    const int row = cell / (2 * S::kUnits) * 2 + cell % 2, column = cell / 2 % S::kUnits;
+    const bool gated = IsGated(sweep.cell);
+    const Seat<S> seat(sweep, teams, row, column);
+    Tile* const tiles = reinterpret_cast<Tile*>(shared + teams.tiles * Mail::kInboxBytes);
+    auto time = [&](int n) { return seat.reverse ? n : seat.steps - 1 - n; };
+
+    auto fetch = [&](int n) {
+#pragma unroll
+      for (int slot = 0; slot < S::kSlots; ++slot) {
+        if (const int t = time(n); unsigned(t) < unsigned(seat.length[slot])) {
+          Tile& tile = tiles[seat.Tile(slot)];
+          const int ahead = n & (S::kAhead - 1);
+          const int64_t at = seat.InSequence(slot, t);
+          PrefetchElement<E>(tile.dy[ahead][cell], sweep.in, at);
+          tile.slopes[ahead][cell].Fetch(gated, sweep.slopes, at);
+          if (gated) Prefetch(tile.carries[ahead][cell], static_cast<const Carry<E>*>(sweep.carries) + at);
+          if (sweep.clear) Prefetch(tile.clear[ahead][cell], sweep.clear + seat.InSteps(slot, t));
+        }
+      }
+      __pipeline_commit();
+    };
+    for (int n = 0; n < S::kAhead; ++n) fetch(n);
+
+    auto band_unit = [&](int band) { return (band * kWarps + warp) * 16 + lane / 4 * 2; };  // The first of two.
+    Fragment<E> weights[kBands][kChunks];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      LoadWeights(sweep, seat.weight_set, band_unit(band), weights[band]);
+    }
+    float dh[S::kSlots], dc[S::kSlots];
+#pragma unroll
+    for (int slot = 0; slot < S::kSlots; ++slot) {
+      dh[slot] = seat.IsReal(slot) ? sweep.h0[seat.InState(slot)] : 0;
+      dc[slot] = seat.IsReal(slot) && sweep.c0 ? sweep.c0[seat.InState(slot)] : 0;
+    }
+
+    const Mail mail(shared, teams, seat.tiles, MessageBytes(gridDim.x), kSameMessageForAll);
+    const int own_part = PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(float);
+    auto gather = [&](int n, int slot) {
+      const float* parts = reinterpret_cast<const float*>(mail.Inbox(n, seat.Tile(slot)) + own_part);
+      float sums[4];
+#pragma unroll
+      for (int block = 0; block < kMaxBlocks; ++block) {
+        sums[block % 4] = block < 4 ? parts[block * S::kCells] : sums[block % 4] + parts[block * S::kCells];
+      }
+      return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    };
+
+    for (int n = 0; n < seat.steps; ++n) {
+      const int t = time(n), buffer = n & (S::kBuffers - 1);
+      __pipeline_wait_prior(S::kAhead - 1);
+      Slopes slopes[S::kSlots];
+      bool clear[S::kSlots];
+#pragma unroll
+      for (int slot = 0; slot < S::kSlots; ++slot) {
+        if (!seat.IsUsed(slot)) break;
+        const Tile& tile = tiles[seat.Tile(slot)];
+        const int ahead = n & (S::kAhead - 1);
+        const Carry<E> carry = tile.carries[ahead][cell];
+        slopes[slot] = {tile.slopes[ahead][cell].Read(gated, seat.unit), gated ? float(carry.at[0]) : 1,
+                        gated ? float(carry.at[1]) : 1};
+        clear[slot] = sweep.clear && tile.clear[ahead][cell];
+        if (t < seat.length[slot]) dh[slot] += ElementOf<E>(tile.dy[ahead][cell], seat.unit);
+      }
+
+      if (n > 0) mail.Receive(n - 1);
+      float4 dgates[S::kSlots];
+#pragma unroll
+      for (int slot = 0; slot < S::kSlots; ++slot) {
+        if (!seat.IsUsed(slot)) break;
+        const bool live = t < seat.length[slot];
+        const float to_h = n > 0 ? dh[slot] + gather(n - 1, slot) : dh[slot];
+        const float to_c = fmaf(to_h, slopes[slot].to_memory, dc[slot]), to_last = sweep.c0 ? to_h : to_c;
+        const float4 s = slopes[slot].gates;
+        dgates[slot] = live ? float4{to_c * s.x, to_c * s.y, to_c * s.z, to_last * s.w} : float4{};
+        const float4 d = clear[slot] ? float4{} : dgates[slot];
+        char* factors = reinterpret_cast<char*>(tiles[seat.Tile(slot)].factors[buffer]);
+        *reinterpret_cast<Pack<E, 4>*>(factors + FactorOffset(row, column * sizeof(Pack<E, 4>))) = {
+            {Factor<E>(d.x), Factor<E>(d.y), Factor<E>(d.z), Factor<E>(d.w)}};
+        dh[slot] = live ? 0 : to_h;
+        if (live) dc[slot] = clear[slot] ? 0 : fmaf(-to_c, slopes[slot].forgotten, to_c);
+      }
+      __syncthreads();
+
+#pragma unroll 1
+      for (int tile = 0; tile < seat.tiles; ++tile) {
+        float4 sums[kBands][2] = {};
+#pragma unroll
+        for (int k = 0; k < kChunks; ++k) {
+          const uint4 factor = tiles[tile].factors[buffer][k * 32 + lane];
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) weights[band][k].MultiplyAdd(factor, sums[band]);
+        }
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          const int unit = band_unit(band), owner = unit / S::kUnits;
+          const int offset = blockIdx.x * kPartBytes + PieceOffset(unit % S::kUnits / 2, lane % 4);
+          const float4 part = sums[band][0] + sums[band][1];
+          if (owner < gridDim.x) mail.Send(n, tile, owner, offset, reinterpret_cast<const uint4&>(part));
+        }
+      }
+      mail.Publish(n);
+
+#pragma unroll
+      for (int slot = 0; slot < S::kSlots; ++slot) {
+        if (seat.IsReal(slot)) Gates<E>::Store(gated, sweep.out, seat.InSequence(slot, t), dgates[slot]);
+      }
+      fetch(n + S::kAhead);
+    }
+
+    if (seat.steps > 0) mail.Receive(seat.steps - 1);
+#pragma unroll
+    for (int slot = 0; slot < S::kSlots; ++slot) {
+      if (!seat.IsReal(slot)) break;
+      const float to_h = seat.steps > 0 ? dh[slot] + gather(seat.steps - 1, slot) : dh[slot];
+      sweep.h1[seat.InState(slot)] = sweep.c1 ? to_h : to_h + dc[slot];
+      if (sweep.c1) sweep.c1[seat.InState(slot)] = dc[slot];
+#pragma unroll 1
+      for (int t = seat.steps; t < sweep.steps; ++t) Gates<E>::Store(gated, sweep.out, seat.InSequence(slot, t), {});
+    }
+  }
+
+  // A lane holds the weights from `unit` and the next to some of the block's gates.
+  __device__ static void LoadWeights(const Sweep& sweep, int64_t set, int unit, Fragment<E> (&weights)[kChunks]) {
+    const int gates = 4 * sweep.hidden;
+    const E* from_unit = static_cast<const E*>(sweep.weights) + (set * sweep.hidden + unit) * gates;
+#pragma unroll
+    for (int k = 0; k < kChunks; ++k) {
+      const int gate = blockIdx.x * S::kUnits * 4 + (k * 4 + threadIdx.x % 4) * (16 / sizeof(E));
+      weights[k].Load(unit < sweep.hidden && gate < gates, from_unit + gate, from_unit + gates + gate);
+    }
+  }
+};
+
+}  // namespace jax_cudnn::rnn

@@ -1,0 +1,151 @@
+// The two ways in which a team's blocks trade one message a step.
+//
+// Message n of each tile has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one
+// block) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the whole message. Two buffers
+// are enough, since no block can send message n + 2 before every block has sent n + 1, and so has read n.
+// The inbox beyond `bytes` stays zero.
+#pragma once
+
+#include "rnn/team.cuh"
+
+namespace jax_cudnn::rnn {
+
+constexpr int kCounterBytes = 128;  // A cache line for each team.
+
+__device__ inline void ZeroShared(char* memory, int bytes) {
+  for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) *reinterpret_cast<uint4*>(memory + at) = {};
+}
+
+// A team is a thread block cluster, which the hardware schedules as a whole. Pieces go straight into the receiver's
+// shared memory, where a barrier counts their bytes.
+template <int kCapacity>
+class ClusterExchange {
+ public:
+  static constexpr int kInboxBytes = 2 * kCapacity;  // of a tile
+
+  __device__ ClusterExchange(char* inbox, const Teams&, int tiles, int bytes, bool)
+      : inbox_(inbox), inbox_address_(__cvta_generic_to_shared(inbox)), total_bytes_(tiles * bytes) {
+    __shared__ uint64_t barriers[2];
+    barriers_ = __cvta_generic_to_shared(barriers);
+    ZeroShared(inbox, tiles * kInboxBytes);
+    if (threadIdx.x < 2) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    Sync();
+  }
+  // No block may leave while another can still write to it.
+  __device__ ~ClusterExchange() { Sync(); }
+
+  __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+                     In(block, inbox_address_ + Place(n, tile) + offset)),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(In(block, Barrier(n)))
+                 : "memory");
+  }
+
+  // kCopies lanes hold the same piece and share the sending; this one is number `copy`.
+  template <int kCopies, int kMaxBlocks>
+  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
+#pragma unroll
+    for (int first = 0; first < kMaxBlocks; first += kCopies) {
+      if (first + copy < gridDim.x) Send(n, tile, first + copy, offset, v);
+    }
+  }
+
+  __device__ void Publish(int n) const {
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Barrier(n)), "r"(total_bytes_)
+                   : "memory");
+    }
+  }
+
+  __device__ void Receive(int n) const {
+    asm volatile(
+        "{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W;}" ::"r"(Barrier(n)),
+        "r"((n >> 1) & 1)
+        : "memory");
+  }
+
+  __device__ const char* Inbox(int n, int tile) const { return inbox_ + Place(n, tile); }
+
+ private:
+  __device__ static int Place(int n, int tile) { return tile * kInboxBytes + (n & 1) * kCapacity; }
+  __device__ uint32_t Barrier(int n) const { return barriers_ + (n & 1) * sizeof(uint64_t); }
+  __device__ static void Sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+  __device__ static uint32_t In(int block, uint32_t address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+  }
+
+  char* inbox_;
+  uint32_t inbox_address_, barriers_, total_bytes_;
+};
+
+// A team is a row of a cooperative grid, whose blocks the driver makes resident all at once or not at all, so waiting
+// for them cannot hang. Pieces go through the L2 cache, and a counter says how many blocks have published.
+template <int kCapacity>
+class GridExchange {
+ public:
+  static constexpr int kInboxBytes = kCapacity;
+
+  // A team's global memory is [2 buffers][receivers][tiles][bytes], with one receiver if all get the same message.
+  __device__ GridExchange(char* inbox, const Teams& teams, int tiles, int bytes, bool same_for_all)
+      : inbox_(inbox), tiles_(tiles), bytes_(bytes), receiver_bytes_(teams.tiles * bytes) {
+    buffer_bytes_ = receiver_bytes_ * (same_for_all ? 1 : gridDim.x);
+    own_ = same_for_all ? 0 : blockIdx.x;
+    messages_ = teams.messages + size_t{2} * buffer_bytes_ * blockIdx.y;
+    counter_ = teams.counters + blockIdx.y * (kCounterBytes / sizeof(unsigned));
+    ZeroShared(inbox, tiles * kInboxBytes);
+  }
+
+  __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
+    __stcg(reinterpret_cast<uint4*>(Place(n, tile, block) + offset), v);
+  }
+
+  template <int kCopies, int kMaxBlocks>
+  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
+    if (copy == 0) Send(n, tile, 0, offset, v);
+  }
+
+  __device__ void Publish(int) const {
+    __syncthreads();
+    if (threadIdx.x == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter_) : "memory");
+  }
+
+  __device__ void Receive(int n) const {
+    if (threadIdx.x == kThreads - 1) {
+      unsigned published;
+      do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(published) : "l"(counter_) : "memory");
+      } while (published < (n + 1u) * gridDim.x);
+    }
+    __syncthreads();
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const char* source = Place(n, tile, own_);
+      const uint32_t target = __cvta_generic_to_shared(Inbox(n, tile));
+#pragma unroll
+      for (int first = 0; first < kCapacity; first += kThreads * 16) {
+        if (const int at = first + threadIdx.x * 16; at < bytes_) {  // .cg passes by the L1 cache, which is stale.
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + at), "l"(source + at) : "memory");
+        }
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+  }
+
+  __device__ const char* Inbox(int, int tile) const { return inbox_ + tile * kInboxBytes; }
+
+ private:
+  __device__ char* Place(int n, int tile, int block) const {
+    return messages_ + ((n & 1) * buffer_bytes_ + block * receiver_bytes_ + tile * bytes_);
+  }
+
+  char *inbox_, *messages_;
+  unsigned* counter_;
+  int tiles_, bytes_, receiver_bytes_, buffer_bytes_, own_;
+};
+
+template <typename S, int kCapacity>
+using Exchange = std::conditional_t<S::kClustered, ClusterExchange<kCapacity>, GridExchange<kCapacity>>;
+
+}  // namespace jax_cudnn::rnn

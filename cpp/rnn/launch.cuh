@@ -1,0 +1,154 @@
+// Picks a kernel variant for a sweep, and launches its teams.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "rnn/backward.cuh"
+#include "rnn/forward.cuh"
+
+namespace jax_cudnn::rnn {
+
+template <template <typename> class Pass, typename S>
+__global__ __launch_bounds__(kThreads,
+                             S::kBlocksPerMultiprocessor) void SweepKernel(const __grid_constant__ Sweep sweep,
+                                                                           const __grid_constant__ Teams teams) {
+  extern __shared__ uint4 shared[];
+#if __CUDA_ARCH__ < 900
+  if constexpr (S::kClustered)
+    __trap();  // Never launched: such a GPU reports room for no cluster.
+  else
+#endif
+    Pass<S>::Run(sweep, teams, reinterpret_cast<char*>(shared));
+}
+
+// A kernel, with the sizes that launching it takes.
+struct Variant {
+  void (*kernel)(Sweep, Teams);
+  int blocks;            // of a team
+  size_t shared_bytes;   // of a block, for each tile
+  size_t message_bytes;  // of a team in global memory, for each tile
+};
+
+template <template <typename> class Pass, typename S>
+Variant MakeVariant(int hidden) {
+  using P = Pass<S>;
+  const int blocks = S::Blocks(hidden);
+  return {SweepKernel<Pass, S>, blocks, P::Mail::kInboxBytes + sizeof(typename P::Tile),
+          size_t{2} * P::MessageBytes(blocks) * (P::kSameMessageForAll ? 1 : blocks)};
+}
+
+// The variant with the first of the depths that holds `hidden`; it has no kernel if none does.
+template <typename E, int kTiles, bool kClustered, int kDepth, int... kDeeper>
+Variant FirstThatFits(int hidden, bool backward) {
+  using S = Shape<E, kDepth, kTiles, kClustered>;
+  if (hidden <= kDepth) return backward ? MakeVariant<Backward, S>(hidden) : MakeVariant<Forward, S>(hidden);
+  if constexpr (sizeof...(kDeeper) > 0) return FirstThatFits<E, kTiles, kClustered, kDeeper...>(hidden, backward);
+  return {};
+}
+
+template <typename E, int kTiles>
+Variant ClusterVariant(int hidden, bool backward) {
+  if constexpr (kIsWide<E>) {
+    return FirstThatFits<E, kTiles, true, 128, 256>(hidden, backward);
+  } else {
+    return FirstThatFits<E, kTiles, true, 128, 256, 384, 512>(hidden, backward);
+  }
+}
+
+template <typename E>
+Variant PickVariant(int hidden, const Launch& launch, int tiles) {
+  if (!launch.clustered) return FirstThatFits<E, kMaxTiles, false, 256, 512, 1024>(hidden, launch.backward);
+  return (tiles == 1 ? ClusterVariant<E, 1> : ClusterVariant<E, kMaxTiles>)(hidden, launch.backward);
+}
+
+inline cudaLaunchConfig_t Configure(const Variant& variant, const Launch& launch, int tiles, unsigned teams,
+                                    cudaLaunchAttribute& attribute) {
+  const unsigned blocks = variant.blocks;
+  if (launch.clustered) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {blocks, 1, 1};
+  } else {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  }
+  return {{blocks, teams}, kThreads, tiles * variant.shared_bytes, launch.stream, &attribute, 1};
+}
+
+// How many teams the current device holds at once: 0 if it cannot run this variant. Also readies the kernel.
+inline int QueryResidentTeams(const Variant& variant, const Launch& launch, int tiles, int device) {
+  constexpr int kStaticSharedBytes = 16;
+  int shared_limit = 0, multiprocessors = 0, has_clusters = 0, count = 0;
+  cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device);
+  shared_limit -= kStaticSharedBytes;
+  cudaLaunchAttribute attribute;
+  const cudaLaunchConfig_t config = Configure(variant, launch, tiles, 1, attribute);
+  if (int(config.dynamicSmemBytes) > shared_limit || launch.clustered > has_clusters) return 0;
+  cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit);
+  if (launch.clustered) {
+    cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    cudaOccupancyMaxActiveClusters(&count, variant.kernel, &config);
+  } else {
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, variant.kernel, kThreads, config.dynamicSmemBytes);
+    count = count * multiprocessors / variant.blocks;
+  }
+  return cudaGetLastError() == cudaSuccess ? count : 0;
+}
+
+// How many teams one wave holds.
+inline int WaveTeams(const Variant& variant, const Launch& launch, int tiles, int device) {
+  static std::mutex mutex;
+  static std::map<std::tuple<void*, int, int, int>, int> known;
+  const std::lock_guard lock(mutex);
+  int& resident = known[{reinterpret_cast<void*>(variant.kernel), variant.blocks, tiles, device}];
+  if (!resident) resident = QueryResidentTeams(variant, launch, tiles, device);
+  if (launch.clustered) return resident;
+  return std::min<size_t>(resident, launch.workspace_bytes / (tiles * variant.message_bytes + kCounterBytes));
+}
+
+template <typename E>
+cudaError_t LaunchTeams(const Sweep& sweep, const Launch& launch) {
+  int device;
+  if (cudaError_t error = cudaGetDevice(&device)) return error;
+  auto team_count = [&](int tiles) {
+    const int rows = tiles * kTileRows;
+    return int64_t{sweep.groups} * sweep.directions * ((sweep.batch + rows - 1) / rows);
+  };
+
+  // More tiles make a step longer, but by less than another wave of teams would.
+  constexpr int kStepCost = 1;  // In units of what a tile adds.
+  int tiles = 0, wave = 0;
+  int64_t best = INT64_MAX;
+  for (int candidate = 1; candidate <= kMaxTiles; ++candidate) {
+    const Variant variant = PickVariant<E>(sweep.hidden, launch, candidate);
+    const int fits = variant.kernel ? WaveTeams(variant, launch, candidate, device) : 0;
+    if (!fits || (launch.tiles && launch.tiles != candidate)) continue;
+    const int64_t cost = (team_count(candidate) + fits - 1) / fits * (kStepCost + candidate);
+    if (cost < best) best = cost, tiles = candidate, wave = fits;
+  }
+  if (!tiles) return cudaErrorNotSupported;
+
+  // The hardware queues clusters itself; cooperative grids go one wave at a time.
+  constexpr int kMaxGridY = 65535;
+  const Variant variant = PickVariant<E>(sweep.hidden, launch, tiles);
+  const int64_t count = team_count(tiles), per_launch = launch.clustered ? kMaxGridY : wave;
+  for (int64_t first = 0; first < count; first += per_launch) {
+    const int size = std::min(per_launch, count - first);
+    Teams teams{int(first), tiles};
+    if (!launch.clustered) {
+      teams.counters = static_cast<unsigned*>(launch.workspace);
+      teams.messages = static_cast<char*>(launch.workspace) + size * kCounterBytes;
+      if (cudaError_t error = cudaMemsetAsync(teams.counters, 0, size * kCounterBytes, launch.stream)) return error;
+    }
+    cudaLaunchAttribute attribute;
+    const cudaLaunchConfig_t config = Configure(variant, launch, tiles, size, attribute);
+    if (cudaError_t error = cudaLaunchKernelEx(&config, variant.kernel, sweep, teams)) return error;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace jax_cudnn::rnn

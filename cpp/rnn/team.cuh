@@ -1,0 +1,139 @@
+// How a sweep is divided.
+//
+// A team of blocks serves up to four tiles of 8 rows, in one direction of one group, for the whole sequence. Each
+// block owns a few hidden units and keeps their slice of w_hh in registers, at most 128 KB of it. The blocks trade one
+// message a step (exchange.cuh), so a step needs no launch and reads no weights. A team stops at its longest row.
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include "rnn/cells.cuh"
+
+namespace jax_cudnn::rnn {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32, kTileRows = 8, kMaxTiles = 4;
+constexpr int kChunkBytes = 64;  // The depth of a Fragment.
+
+// A kernel variant. It takes any H up to kDepth: zero weights fill the rest.
+template <typename Element, int kDepthValue, int kTilesValue, bool kClusteredValue>
+struct Shape {
+  using E = Element;
+  static constexpr int kDepth = kDepthValue, kTiles = kTilesValue;
+  static constexpr bool kClustered = kClusteredValue;
+  static constexpr int kRowBytes = kDepth * sizeof(E);
+  static constexpr int kUnits = kRowBytes <= 1024 ? 32 : kRowBytes <= 2048 ? 16 : 8;  // of a block
+  static constexpr int kCells = kUnits * kTileRows;                                   // of a block's tile
+  static constexpr int kSlots = (kTiles * kCells + kThreads - 1) / kThreads;          // cells of a thread
+  static constexpr int kAhead = kTiles == 1 ? 4 : 2;                                  // steps prefetched
+  static constexpr int kBuffers = kClustered ? 2 : 1;  // An exchange through global memory has barriers of its own.
+  static constexpr int kBlocksPerMultiprocessor = kTiles == 1 && kRowBytes <= 512 ? 2 : 1;
+
+  __host__ __device__ static int Blocks(int hidden) { return (hidden + 31) / 32 * (32 / kUnits); }
+};
+
+// What one launch covers: consecutive teams along the grid's y.
+struct Teams {
+  int first, tiles;
+  unsigned* counters;
+  char* messages;
+};
+
+// The place of one byte of one row in a tile's matrix, such that lane l reads a Fragment's factor at 16 * l.
+__device__ inline int FactorOffset(int row, int byte) {
+  return (byte / kChunkBytes * kTileRows + row) * kChunkBytes + byte % kChunkBytes;
+}
+
+// A thread's share of its team's work: one unit of one row in each of its slots' tiles.
+template <typename S>
+struct Seat {
+  int unit, tiles, steps;
+  int64_t weight_set;  // Among the G * D.
+  bool reverse;
+  int length[S::kSlots];
+
+  __device__ Seat(const Sweep& sweep, const Teams& teams, int row_in_tile, int unit_in_block) : sweep_(sweep) {
+    const int team = teams.first + blockIdx.y, rows = teams.tiles * kTileRows;
+    const int per_set = (sweep.batch + rows - 1) / rows, first_row = team % per_set * rows;
+    const int row_count = min(rows, sweep.batch - first_row);
+    weight_set = team / per_set;
+    const int direction = weight_set % sweep.directions;
+    const int64_t base = weight_set / sweep.directions * sweep.batch + first_row;
+    unit = blockIdx.x * S::kUnits + unit_in_block;
+    tiles = S::kTiles == 1 ? 1 : (row_count + kTileRows - 1) / kTileRows;
+    reverse = sweep.reverse || direction;
+    auto length_of = [&](int row) { return row < row_count ? min(max(sweep.lengths[base + row], 0), sweep.steps) : 0; };
+    steps = __reduce_max_sync(~0u, length_of(threadIdx.x % 32));
+    const int row = Tile(0) * kTileRows + row_in_tile;
+    rows_left_ = unit < sweep.hidden ? row_count - row : 0;
+    state_ = ((base + row) * sweep.directions + direction) * sweep.hidden + unit;
+    first_step_ = (base + row) * sweep.steps * sweep.directions + direction;
+#pragma unroll
+    for (int slot = 0; slot < S::kSlots; ++slot) length[slot] = IsReal(slot) ? length_of(row + slot * kSlotRows) : 0;
+  }
+
+  __device__ static int Cell() { return threadIdx.x % S::kCells; }
+  __device__ static int Tile(int slot) { return S::kTiles == 1 ? 0 : (slot * kThreads + threadIdx.x) / S::kCells; }
+  // The same throughout a warp.
+  __device__ bool IsUsed(int slot) const { return S::kTiles == 1 || Tile(slot) < tiles; }
+  // False where a tile or a block overhangs the arrays.
+  __device__ bool IsReal(int slot) const { return slot * kSlotRows < rows_left_; }
+
+  // Indices into [G, B, D, H], [G, B, T, D] and [G, B, T, D, H].
+  __device__ int64_t InState(int slot) const { return state_ + slot * kSlotRows * sweep_.directions * sweep_.hidden; }
+  __device__ int64_t InSteps(int slot, int t) const {
+    return first_step_ + (int64_t{slot * kSlotRows} * sweep_.steps + t) * sweep_.directions;
+  }
+  __device__ int64_t InSequence(int slot, int t) const { return InSteps(slot, t) * sweep_.hidden + unit; }
+
+ private:
+  static constexpr int kSlotRows = kThreads / S::kUnits;
+  const Sweep& sweep_;
+  int rows_left_;
+  int64_t state_, first_step_;
+};
+
+// Inputs are fetched a few steps ahead into shared memory, each thread its own. Prefetching into registers would
+// stall every step, because a wait for the oldest load also waits for the newest.
+template <typename T>
+__device__ void Prefetch(T& slot, const T* source) {
+  __pipeline_memcpy_async(&slot, source, sizeof(T));
+}
+
+// An asynchronous copy moves at least four bytes, so a 16-bit element comes with its neighbour.
+template <typename E>
+using Word = Pack<E, 4 / sizeof(E)>;
+
+template <typename E>
+__device__ void PrefetchElement(Word<E>& slot, const void* array, int64_t index) {
+  Prefetch(slot, static_cast<const Word<E>*>(array) + (kIsWide<E> ? index : index >> 1));
+}
+
+template <typename E>
+__device__ float ElementOf(const Word<E>& slot, int unit) {
+  return slot.at[kIsWide<E> ? 0 : unit & 1];
+}
+
+// A unit's gates, of which a plain RNN has only the first.
+template <typename E>
+union Gates {
+  Pack<E, 4> four;
+  Word<E> one;
+
+  __device__ void Fetch(bool gated, const void* array, int64_t index) {
+    gated ? Prefetch(four, static_cast<const Pack<E, 4>*>(array) + index) : PrefetchElement<E>(one, array, index);
+  }
+  __device__ float4 Read(bool gated, int unit) const {
+    if (!gated) return {ElementOf<E>(one, unit), 0, 0, 0};
+    const Pack<E, 4> v = four;
+    return {v.at[0], v.at[1], v.at[2], v.at[3]};
+  }
+  __device__ static void Store(bool gated, void* array, int64_t index, float4 value) {
+    if (gated) {
+      static_cast<Pack<E, 4>*>(array)[index] = PackGates<E>(value);
+    } else {
+      static_cast<E*>(array)[index] = E(value.x);
+    }
+  }
+};
+
+}  // namespace jax_cudnn::rnn
