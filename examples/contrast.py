@@ -1,0 +1,54 @@
+"""Local contrast normalization of a photograph, saved as a before-and-after picture.
+
+Subtracting each pixel's local mean and dividing by the local standard deviation evens out the lighting, so that detail
+in the shadows and in the haze shows as clearly as the rest. The photograph ships with scikit-learn.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import jax_cudnn as jc
+
+
+def local_mean(images: jax.Array, size: int) -> jax.Array:
+    """The mean of `[N, H, W, C]` images over the part of each window that lies inside them."""
+
+    def box(a: jax.Array) -> jax.Array:
+        return jax.lax.reduce_window(a, 0.0, jax.lax.add, (1, size, size, 1), (1, 1, 1, 1), "SAME")
+
+    return box(images) / box(jnp.ones_like(images))
+
+
+def normalize_contrast(images: jax.Array, size: int) -> jax.Array:
+    """`k` is the variance below which a region counts as flat, so that its noise is not blown up."""
+    detail = images - local_mean(images, size)
+    return jc.divisive_normalization(detail, size=size, alpha=1.0, beta=0.5, k=0.01**2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("contrast.png"), help="the picture to write")
+    parser.add_argument("--photo", choices=("china.jpg", "flower.jpg"), default="china.jpg")
+    parser.add_argument("--size", type=int, default=15, help="the window's side, in pixels")
+    options = parser.parse_args()
+    if options.size < 2:
+        parser.error(f"--size is {options.size}; expected at least 2")
+
+    before = jnp.asarray(load_sample_image(options.photo)[None] / 255, jnp.float32)
+    print(jc.explain(lambda images: normalize_contrast(images, options.size), before))
+    after = 0.5 + normalize_contrast(before, options.size) / 5  # Shows 2.5 standard deviations each way.
+
+    picture = np.concatenate([before[0], after[0]], axis=1)
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.round(255 * picture.clip(0, 1)).astype(np.uint8)).save(options.output)
+    print(f"wrote {options.output}")
+
+
+if __name__ == "__main__":
+    main()
