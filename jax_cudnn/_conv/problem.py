@@ -28,6 +28,16 @@ class Axis(NamedTuple):
         """The least padding after `x` that gives `out` results. Up to `stride - 1` more changes nothing."""
         return (self.out - 1) * self.stride + self.reach - self.size - self.low
 
+    @property
+    def step(self) -> int:
+        """The spacing of the places of `y` that one cell, `stride` places of `x`, is joined to."""
+        return 1 if self.dilation % self.stride else self.dilation // self.stride
+
+    @property
+    def taps(self) -> int:
+        """How many such places there are."""
+        return (self.reach - 1) // (self.step * self.stride) + 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -61,6 +71,24 @@ class Problem:
         return math.prod(axis.stride for axis in self.axes)
 
     @property
+    def columns(self) -> int:
+        """The elements of `x` in one cell and group."""
+        return self.phases * self.channels // self.groups
+
+    @property
+    def kernel_elements(self) -> int:
+        return math.prod(self.window) * self.channels * self.features // self.groups
+
+    @property
     def tensor_cores(self) -> bool:
         """Whether the dtype and precision allow products of 16-bit or TF32 factors."""
         return self.dtype.itemsize == 2 or (self.dtype == np.float32 and self.precision != lax.Precision.HIGHEST)
+
+    @property
+    def suits_phases(self) -> bool:
+        """Whether the fused path runs on tensor cores, which need a few features to sum over."""
+        return self.tensor_cores and self.features >= 3 * self.groups
+
+    def with_axes(self, count: int) -> tuple[Axis, ...]:
+        """The spatial axes, after enough axes of size 1 to make at least `count`."""
+        return (Axis(1, 1, 1, 1, 1, 0),) * (count - len(self.axes)) + self.axes

@@ -1,0 +1,131 @@
+// The data gradient without tensor cores: for depthwise layers, float64, and float32 at full precision.
+//
+// A thread owns one place of dx and visits only the taps that reach it, so no product with an inserted zero is
+// made. It loads 16 bytes of dy and of the weights at a time where their sizes allow. In a depthwise layer those are
+// neighbouring groups, each with a result of its own; otherwise they are features, summed into one channel.
+//
+//   weights  [*window, channels, groups, features]
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <numeric>
+#include <type_traits>
+
+#include "conv/indexing.cuh"
+#include "conv/kernels.h"
+
+namespace jax_cudnn::conv {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The taps that reach one place: w, w + tap_step, ... read dy at o, o - out_step, ...
+struct Taps {
+  int w, o;
+};
+
+struct Walk {
+  Divisor size, stride;
+  int tap_step, out_step;
+
+  __device__ Taps First(const Axis& axis, int place) const {
+    int w = 0;
+    for (int rest = place + axis.low; w < axis.window && rest >= 0;) {
+      int o = rest;
+      const int remainder = stride.Split(o);
+      if (remainder == 0) return {w, o};
+      const int skip = axis.dilation == 1 ? remainder : 1;
+      w += skip;
+      rest -= skip * axis.dilation;
+    }
+    return {axis.window, -1};
+  }
+
+  template <typename Visit>
+  __device__ void ForEach(const Axis& axis, Taps taps, Visit visit) const {
+#pragma unroll 1
+    for (; taps.w < axis.window && taps.o >= 0; taps.w += tap_step, taps.o -= out_step) {
+      if (taps.o < axis.out) visit(taps);
+    }
+  }
+};
+
+struct Grid {
+  int64_t threads;
+  Divisor threads_per_place, channels;
+  Walk walks[3];
+};
+
+template <typename T, int kVector, bool kDepthwise>
+__global__ void __launch_bounds__(kThreads) DirectKernel(const Params p, const Grid grid) {
+  using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Pack = Vector<T, kVector>;
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (thread >= grid.threads) return;
+
+  int64_t row = thread;
+  int group = grid.threads_per_place.Split(row);
+  const int channel = kDepthwise ? 0 : grid.channels.Split(group);
+  Taps first[3];
+#pragma unroll
+  for (int a = 2; a >= 0; --a) first[a] = grid.walks[a].First(p.axes[a], grid.walks[a].size.Split(row));
+
+  const int packs = kDepthwise ? 1 : p.features / kVector, pitch = p.groups * p.features / kVector;
+  const Pack* dy = static_cast<const Pack*>(p.dy) + group * packs;
+  const Pack* weights = static_cast<const Pack*>(p.weights) + group * packs;
+  Sum sums[kVector] = {};
+  grid.walks[0].ForEach(p.axes[0], first[0], [&](Taps z) {
+    grid.walks[1].ForEach(p.axes[1], first[1], [&](Taps y) {
+      const int64_t dy_line = ((row * p.axes[0].out + z.o) * p.axes[1].out + y.o) * p.axes[2].out;
+      const int tap_line = (z.w * p.axes[1].window + y.w) * p.axes[2].window;
+      grid.walks[2].ForEach(p.axes[2], first[2], [&](Taps x) {
+        const Pack* dy_at = dy + (dy_line + x.o) * pitch;
+        const Pack* weights_at = weights + ((tap_line + x.w) * p.channels + channel) * pitch;
+        for (int k = 0; k < packs; ++k) {
+          const Pack a = dy_at[k], b = weights_at[k];
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) sums[i] += Sum(a.values[i]) * Sum(b.values[i]);
+        }
+      });
+    });
+  });
+
+  if constexpr (kDepthwise) {
+    Pack result;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) result.values[i] = T(sums[i]);
+    static_cast<Pack*>(p.dx)[thread] = result;
+  } else {
+#pragma unroll
+    for (int i = 1; i < kVector; ++i) sums[0] += sums[i];
+    static_cast<T*>(p.dx)[thread] = T(sums[0]);
+  }
+}
+
+template <typename T>
+cudaError_t Launch(const Params& p, cudaStream_t stream) {
+  constexpr int kVector = 16 / sizeof(T);
+  const bool depthwise = p.channels == 1 && p.features == 1 && p.groups % kVector == 0;
+  const int threads_per_place = depthwise ? p.groups / kVector : p.groups * p.channels;
+  Grid grid = {p.batch * threads_per_place, threads_per_place, p.channels};
+  for (int a = 0; a < 3; ++a) {
+    const Axis& axis = p.axes[a];
+    const int common = std::gcd(axis.stride, axis.dilation);
+    grid.walks[a] = {axis.size, axis.stride, axis.stride / common, axis.dilation / common};
+    grid.threads *= axis.size;
+  }
+  const auto kernel = depthwise                   ? DirectKernel<T, kVector, true>
+                      : p.features % kVector == 0 ? DirectKernel<T, kVector, false>
+                                                  : DirectKernel<T, 1, false>;
+  kernel<<<CeilDiv(grid.threads, kThreads), kThreads, 0, stream>>>(p, grid);
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+cudaError_t LaunchDirect(const Params& params, cudaStream_t stream) {
+  constexpr decltype(&LaunchDirect) kByType[] = {Launch<__half>, Launch<__nv_bfloat16>, Launch<float>, Launch<double>};
+  return kByType[static_cast<int>(params.type)](params, stream);
+}
+
+}  // namespace jax_cudnn::conv
