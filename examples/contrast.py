@@ -28,7 +28,7 @@ def local_mean(images: jax.Array, size: int) -> jax.Array:
 def normalize_contrast(images: jax.Array, size: int) -> jax.Array:
     """`k` is the variance below which a region counts as flat, so that its noise is not blown up."""
     detail = images - local_mean(images, size)
-    return jc.divisive_normalization(detail, size=size, alpha=1.0, beta=0.5, k=0.01**2)
+    return jc.divisive_normalization(detail, size=size, alpha=1.0, beta=0.5, k=0.04**2)
 
 
 def main() -> None:
