@@ -73,7 +73,7 @@ class Operation:
             return "it needs static shapes"
         if reason := native.declines(problem):
             return reason
-        if reason := extension.obstacle():
+        if reason := extension.obstacle() or (choice == "cudnn" and extension.gpu() and extension.cudnn_obstacle()):
             if not named and extension.gpu() is not None:
                 _warn_once(reason)
             return reason
@@ -82,7 +82,7 @@ class Operation:
 
 @functools.cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(f"jax_cudnn runs its slower 'xla' implementations on this GPU: {reason}", RuntimeWarning, 2)
+    warnings.warn(f"jax_cudnn passes over its fast implementations on this GPU: {reason}", RuntimeWarning, 2)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))

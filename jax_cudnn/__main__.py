@@ -1,0 +1,64 @@
+"""`python -m jax_cudnn`: prints the versions and the device, and checks each implementation that can run here."""
+
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_cudnn as jc
+from jax_cudnn._core import extension
+
+_RAMP = np.float32([1, 2, 3, 4]).reshape(1, 4, 1)
+_LSTM = jc.CellWeights(*map(jax.numpy.array, ([[0.1], [0.2], [0.3], [0.4]], [[0.5], [-0.6], [0.7], [-0.8]], [0.3] * 4)))
+_LOGITS = np.float32([[[0, 1, 2], [2, 0, 1], [1, 2, 0]]])
+_KERNEL = np.float32([1, 10, 100]).reshape(3, 1, 1)
+
+# Each operation on a tiny input: the call, the input, the sum of the result, and the sum of its gradient's magnitudes.
+_CHECKS: dict[str, tuple[Callable[..., Any], Any, float, float]] = {
+    "lstm": (lambda x, **how: jc.lstm(x, [_LSTM], **how)[0], _RAMP[:, :3], 1.252252, 0.361639),
+    "ctc_loss": (partial(jc.ctc_loss, labels=[[1, 2]]), _LOGITS, 3.285548, 3.384150),
+    "conv_transpose": (partial(jc.conv_transpose, kernel=_KERNEL, strides=2), _RAMP[:, :3], 666, 333),
+    "divisive_normalization": (
+        partial(jc.divisive_normalization, size=3, alpha=1, beta=1, k=1),
+        _RAMP,
+        1.437763,
+        0.629965,
+    ),
+}
+
+
+def _check(call: Callable[..., Any], x: Any, value: float, gradient: float, implementation: str) -> str:
+    try:
+        total, dx = jax.value_and_grad(lambda x: call(x, implementation=implementation).sum())(x)
+    except NotImplementedError as error:
+        return f"declined ({error})"
+    actual = float(total), float(abs(dx).sum())
+    return "ok" if np.allclose(actual, (value, gradient), rtol=3e-3) else f"WRONG: {actual}, not {(value, gradient)}"
+
+
+def main() -> int:
+    """Returns 1 if a result is wrong, or if there is a GPU that native code cannot use."""
+    versions = {name: importlib.metadata.version(name) for name in ("jax-cudnn", "jax", "jaxlib")}
+    print(*(f"{name} {version}" for name, version in versions.items()), f"Python {platform.python_version()}", sep=", ")
+    print(f"device: {jax.devices()[0].device_kind}")
+    obstacle = extension.obstacle() or extension.cudnn_obstacle()
+    print(f"extension: {obstacle or f'loaded, with cuDNN {extension.load().cudnn_version()}'}")
+    failed, names = False, ["xla"]
+    if extension.gpu() is None:
+        print(f"only 'xla' runs here: {extension.why_no_gpu()}")
+    elif not (failed := obstacle is not None):
+        names += ["cudnn", "fused"]
+    for operation, check in _CHECKS.items():
+        results = {name: _check(*check, name) for name in names}
+        print(f"{operation}:", ", ".join(f"{name} {result}" for name, result in results.items()))
+        failed |= any(result.startswith("WRONG") for result in results.values())
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
