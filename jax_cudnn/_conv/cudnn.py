@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_cudnn._conv import rule
 from jax_cudnn._conv.primitives import Passes
 from jax_cudnn._conv.problem import Axis, Problem
+from jax_cudnn._conv.xla import pad
 from jax_cudnn._core import checks
 from jax_cudnn._core.dispatch import Implementation
 
@@ -55,13 +56,6 @@ def _margins(axis: Axis) -> tuple[int, int]:
     """What must be added to the ends of `x` beforehand, or cropped if negative. Zero for symmetric padding."""
     shortfall = axis.high - _padding(axis)
     return axis.low - _padding(axis), max(shortfall, min(0, shortfall + axis.stride - 1))
-
-
-def pad(x: Array, margins: list[tuple[int, int]]) -> Array:
-    """Pads or crops the spatial axes. It grows them first, as one end may be cropped by more than the whole axis."""
-    for bound in (max, min):
-        x = lax.pad(x, x.dtype.type(0), [(bound(a, 0), bound(b, 0), 0) for a, b in [(0, 0), *margins, (0, 0)]])
-    return x
 
 
 def _row_elements(problem: Problem) -> int:
