@@ -1,7 +1,110 @@
-"""CTC's cudnn implementation."""
+"""The CTC loss through cuDNN, with its quirks corrected.
 
+It always runs in float64: in float32, its gradient is off by 5e-3 after 2,000 frames.
+"""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cudnn._core import checks
+from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._ctc import xla
+from jax_cudnn._ctc.problem import Problem, Targets
 
-LOSS = Implementation(xla.loss, declines=lambda problem: "it is not written yet")
-ALIGN = Implementation(xla.align, declines=lambda problem: "it is not written yet")
+_MAX_LABELS = 255  # Above this, cuDNN has no deterministic algorithm.
+_FLOOR = -700.0  # cuDNN works with probabilities, and float64 ends at exp(-708).
+
+
+def _declines(problem: Problem) -> str | None:
+    batch, frames, vocabulary = problem.shape
+    if problem.max_labels > _MAX_LABELS:
+        return f"cuDNN takes at most {_MAX_LABELS} labels in a row, not {problem.max_labels}"
+    if batch * frames * vocabulary >= 2**31:
+        return f"cuDNN takes fewer than 2^31 logits, not {batch * frames * vocabulary}"
+    return None
+
+
+def _call(problem: Problem, log_probs: Array, targets: Targets, usable: Array) -> tuple[Array, Array]:
+    """cuDNN's losses and gradients. A row that is not `usable` is swapped for one frame and one label."""
+    labels, frames, count = targets
+    vocabulary = log_probs.shape[2]
+    frames, count = jnp.where(usable, frames, 1), jnp.where(usable, count, 1)
+    # cuDNN's blank is token 0, and it wants the rows' labels end to end.
+    inputs = jnp.roll(jnp.where(usable[:, None, None], log_probs, 0), -problem.blank, 2)
+    inputs = jnp.pad(inputs, [(0, 0), (0, 0), (0, int(vocabulary == 1))])
+    labels = jnp.where(usable[:, None], (labels - problem.blank) % vocabulary, 1)
+    columns = jnp.arange(labels.shape[1])[None]
+    places = jnp.where(columns < count[:, None], (jnp.cumsum(count) - count)[:, None] + columns, labels.size)
+    labels = jnp.ones(labels.size, jnp.int32).at[places].set(labels, mode="drop").reshape(labels.shape)
+    results = ShapeDtypeStruct(count.shape, inputs.dtype), ShapeDtypeStruct(inputs.shape, inputs.dtype)
+    losses, gradient = jax.ffi.ffi_call("jax_cudnn_ctc_loss_cudnn", results)(inputs, labels, frames, count)
+    return losses, jnp.roll(gradient[..., :vocabulary], problem.blank, 2)
+
+
+def _corrected(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:
+    """The losses and gradients of float64 logits, and which rows are beyond cuDNN's range."""
+    labels, frames, count = targets
+    real = (jnp.arange(logits.shape[1])[None] < frames[:, None])[..., None]
+    log_probs = jax.nn.log_softmax(jnp.where(real, logits, 0))
+    undefined = jnp.isnan(log_probs).any((1, 2))
+    repeats = ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != problem.blank)).sum(1)
+    usable = (count > 0) & (frames >= count + repeats) & ~undefined
+    losses, gradient = _call(problem, jnp.maximum(log_probs, _FLOOR), targets, usable)
+    # Raising a token to the floor changes nothing unless likely paths then go through it.
+    uses_floor = usable & (real & (log_probs < _FLOOR) & (gradient < -1e-15)).any((1, 2))
+
+    empty, is_blank = count == 0, (jnp.arange(logits.shape[2]) == problem.blank)[None, None]
+    losses = jnp.where(empty, -jnp.where(real & is_blank, log_probs, 0).sum((1, 2)), jnp.where(usable, losses, jnp.inf))
+    gradient = jnp.where(empty[:, None, None], jnp.exp(log_probs) - is_blank, gradient)
+    return jnp.where(losses <= 0, 0, losses), jnp.where(real, gradient, 0), uses_floor | undefined
+
+
+def _redo(problem: Problem, logits: Array, targets: Targets, rows: Array, losses: Array, gradient: Array) -> Any:
+    """Replaces the results of `rows` by the definition's."""
+    exact, pullback = jax.vjp(lambda logits: xla.loss(problem, logits, targets), logits)
+    return jnp.where(rows, exact, losses), jnp.where(rows[:, None, None], pullback(jnp.ones_like(exact))[0], gradient)
+
+
+def _shapes(problem: Problem, weights: None, logits: Any, targets: Targets) -> tuple[Any, Any]:
+    dtype = checks.accumulator(logits.dtype)
+    losses = ShapeDtypeStruct(logits.shape[:1], dtype)
+    return losses, (losses, ShapeDtypeStruct(logits.shape, dtype))
+
+
+def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Any]:
+    with jax.enable_x64(True):
+        *wide, beyond = _corrected(problem, logits.astype(jnp.float64), targets)
+        losses, gradient = (a.astype(checks.accumulator(logits.dtype)) for a in wide)
+    redo = partial(_redo, problem, logits.astype(losses.dtype), targets, beyond)
+    losses, gradient = lax.cond(beyond.any(), redo, lambda *results: results, losses, gradient)
+    losses = jnp.where(targets.count < 0, jnp.nan, losses)
+    return losses, (losses, gradient)
+
+
+def _backward(problem: Problem, weights: None, logits: Array, targets: Targets, saved: Any, cotangents: Array) -> Any:
+    losses, gradient = saved
+    flows = (jnp.arange(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
+    gradient = jnp.where(flows[..., None], gradient * cotangents[:, None, None], 0)
+    return None, checks.spoil(gradient, targets.count < 0).astype(logits.dtype)
+
+
+def _no_alignment(*_: Any) -> NoReturn:
+    raise NotImplementedError(_NO_ALIGNMENT)
+
+
+_NO_ALIGNMENT = "cuDNN has no forced alignment"
+_loss = Differentiable(
+    "ctc_loss_cudnn",
+    reference=lambda problem, _, logits, targets: xla.loss(problem, logits, targets),
+    shapes=_shapes,
+    forward=_forward,
+    backward=_backward,
+)
+
+LOSS = Implementation(lambda problem, logits, targets: _loss(problem, None, logits, targets), _declines)
+ALIGN = Implementation(_no_alignment, lambda problem: _NO_ALIGNMENT)

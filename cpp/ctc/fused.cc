@@ -1,0 +1,101 @@
+// The handlers of the fused CTC kernels. The caller has made every label and length safe, as `Batch` describes.
+#include <climits>
+
+#include "common/handler.h"
+#include "ctc/kernels.h"
+
+namespace jax_cudnn::ctc {
+namespace {
+
+using Ints = ffi::Buffer<ffi::S32>;
+using Floats = ffi::Buffer<ffi::F32>;
+using OutFloats = ffi::Result<Floats>;
+
+// Whatever `time_major` is, the logits' dimensions are [B, T, V]; it tells their order in memory.
+ffi::Error Describe(In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major, Batch& batch) {
+  const auto type = FloatTypeOf(logits);
+  REQUIRE(type && type != FloatType::kF64, "fused CTC takes float16, bfloat16 or float32 logits");
+  REQUIRE(logits.dimensions().size() == 3 && labels.dimensions().size() == 2, "CTC takes [B, T, V] and [B, L]");
+  const int64_t rows = logits.dimensions()[0], max_frames = logits.dimensions()[1];
+  const int64_t vocabulary = logits.dimensions()[2], max_labels = labels.dimensions()[1];
+  REQUIRE(rows * max_frames <= INT_MAX, "fused CTC takes fewer than 2^31 frames in one call, over all mapped axes");
+  REQUIRE(vocabulary <= kMaxVocabulary && max_labels < INT_MAX / kChunk, "CTC's vocabulary or labels are too large");
+  REQUIRE(blank >= 0 && blank < vocabulary, "CTC's blank is outside the vocabulary");
+  batch = {.logits = logits.untyped_data(),
+           .labels = labels.typed_data(),
+           .frames = frames.typed_data(),
+           .counts = counts.typed_data(),
+           .type = *type,
+           .row_stride = time_major ? vocabulary : max_frames * vocabulary,
+           .frame_stride = time_major ? rows * vocabulary : vocabulary,
+           .rows = int(rows),
+           .max_frames = int(max_frames),
+           .vocabulary = int(vocabulary),
+           .max_labels = int(max_labels),
+           .blank = blank};
+  return ffi::Error::Success();
+}
+
+size_t AllChunks(const Batch& batch) { return size_t(batch.rows) * Chunks(batch.max_frames); }
+
+ffi::Error Prepare(cudaStream_t stream, const Batch& batch, Out normalizers, Out column, Workspace& work) {
+  REQUIRE(normalizers->size_bytes() == sizeof(Normalizer) * batch.rows * batch.max_frames &&
+              column->size_bytes() == 8 * AllChunks(batch) * kChunk,
+          "CTC's workspace has the wrong size");
+  work = {.normalizers = static_cast<Normalizer*>(normalizers->untyped_data()), .column = column->untyped_data()};
+  RETURN_IF_ERROR(FindNormalizers(stream, batch, work.normalizers));
+  return ffi::Error::Success();
+}
+
+// `inflows` and `shares` are empty if no gradient is wanted.
+ffi::Error Loss(cudaStream_t stream, In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major,
+                OutFloats losses, Out normalizers, Out column, Out inflows, OutFloats shares) {
+  Batch batch;
+  Workspace work;
+  RETURN_IF_ERROR(Describe(logits, labels, frames, counts, blank, time_major, batch));
+  RETURN_IF_ERROR(Prepare(stream, batch, normalizers, column, work));
+  work.inflows = static_cast<Inflow*>(DataOrNull(*inflows));
+  REQUIRE(!work.inflows || inflows->size_bytes() == sizeof(Inflow) * AllChunks(batch) * kChunk * (batch.max_labels + 1),
+          "CTC's inflows have the wrong size");
+  RETURN_IF_ERROR(SweepAllPaths(stream, batch, work, losses->typed_data()));
+  if (work.inflows) RETURN_IF_ERROR(TraceShares(stream, batch, work, losses->typed_data(), shares->typed_data()));
+  return ffi::Error::Success();
+}
+
+ffi::Error Gradient(cudaStream_t stream, In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major,
+                    Floats losses, In normalizers, Floats shares, Floats cotangents, Out gradient) {
+  Batch batch;
+  RETURN_IF_ERROR(Describe(logits, labels, frames, counts, blank, time_major, batch));
+  const GradientArgs args{static_cast<const Normalizer*>(normalizers.untyped_data()), shares.typed_data(),
+                          losses.typed_data(), cotangents.typed_data(), gradient->untyped_data()};
+  RETURN_IF_ERROR(FindGradient(stream, batch, args));
+  return ffi::Error::Success();
+}
+
+ffi::Error Align(cudaStream_t stream, In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major,
+                 OutFloats scores, Out normalizers, Out column, Out pointers, ffi::Result<Ints> path) {
+  Batch batch;
+  Workspace work;
+  RETURN_IF_ERROR(Describe(logits, labels, frames, counts, blank, time_major, batch));
+  RETURN_IF_ERROR(Prepare(stream, batch, normalizers, column, work));
+  work.pointers = static_cast<uint32_t*>(pointers->untyped_data());
+  REQUIRE(pointers->size_bytes() == sizeof(uint32_t) * AllChunks(batch) * (batch.max_labels + 1),
+          "CTC's pointers have the wrong size");
+  RETURN_IF_ERROR(SweepBestPath(stream, batch, work, scores->typed_data()));
+  RETURN_IF_ERROR(TracePath(stream, batch, work, scores->typed_data(), path->typed_data()));
+  return ffi::Error::Success();
+}
+
+auto BindBatch() {
+  return BindStream().Arg<In>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<int>("blank").Attr<bool>("time_major");
+}
+
+DEFINE_TARGET(ctc_loss, Loss, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<Floats>(),
+              {ffi::Traits::kCmdBufferCompatible});
+DEFINE_TARGET(ctc_gradient, Gradient, BindBatch().Arg<Floats>().Arg<In>().Arg<Floats>().Arg<Floats>().Ret<In>(),
+              {ffi::Traits::kCmdBufferCompatible});
+DEFINE_TARGET(ctc_align, Align, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<Ints>(),
+              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace
+}  // namespace jax_cudnn::ctc

@@ -1,0 +1,200 @@
+// The forward sweep: the summed probability of all paths, or the best path's, one block to a row (see wavefront.cuh).
+//
+// At each frame a blank is reached from itself or from the label on its left. A label is reached from itself and from
+// its blank or, if it may skip, from all that reaches its blank. So a pair takes two merges, and records how each
+// went: as a fraction for the gradient, or as a bit for the best path. The lattice's values are never stored.
+//
+// Threads gather their logits straight from [B, T, V], a chunk ahead. What a frame's states share is worked out once
+// per warp and read from shared memory. No atomics: every run gives the same bits.
+#include <type_traits>
+
+#include "ctc/logits.cuh"
+#include "ctc/wavefront.cuh"
+
+namespace jax_cudnn::ctc {
+namespace {
+
+// Probabilities as a mantissa and a power of two. Sums then need no exp or log, and keep float32's relative precision
+// however small they get. The mantissa drifts by at most a factor of 12 a frame, so once a chunk is enough to reset it.
+struct AllPaths {
+  struct alignas(8) Value {
+    float mantissa, exponent;  // The exponent is whole, or -inf.
+  };
+  struct alignas(16) Frame {
+    float peak_whole, peak_part;
+    Value blank;
+  };
+
+  static __device__ Value Never() { return {1, -INFINITY}; }
+  static __device__ Value Certain() { return {1, 0}; }
+
+  // Split logit * log2(e) in two, with no rounding error of the size of the logit, and no overflow.
+  static __device__ float Whole(float logit) { return rintf(__fmul_rz(logit, kLog2e)); }
+  static __device__ float Part(float logit, float whole) { return fminf(fmaxf(fmaf(logit, kLog2e, -whole), -1), 1); }
+
+  static __device__ Value Emission(float logit, const Frame& frame) {
+    const float whole = Whole(logit);
+    return {FastExp2(Part(logit, whole) - frame.peak_part), whole - frame.peak_whole};
+  }
+
+  static __device__ Frame MakeFrame(float peak, float blank_logit) {
+    const float whole = Whole(peak);
+    Frame frame{whole, Part(peak, whole)};
+    frame.blank = Emission(blank_logit, frame);
+    return frame;
+  }
+
+  // 2^e for a whole e <= 0; 0 below the normal range and for NaN. The sum's low bits are the biased exponent.
+  static __device__ float PowerOfTwo(float e) {
+    constexpr float kMagic = 1 << 23;
+    return __uint_as_float(__float_as_uint(fmaxf(e + (kMagic + 127), kMagic)) << 23);
+  }
+
+  static __device__ Value Merge(Value stay, Value enter, float& inflow) {
+    const float top = fmaxf(stay.exponent, enter.exponent);
+    const float entering = enter.mantissa * PowerOfTwo(enter.exponent - top);
+    const float sum = fmaf(stay.mantissa, PowerOfTwo(stay.exponent - top), entering);
+    inflow = entering == sum ? 1 : __saturatef(entering * FastReciprocal(sum));  // A forced move must leak nothing.
+    return {sum, top};
+  }
+
+  static __device__ Value Times(Value a, Value b) { return {a.mantissa * b.mantissa, a.exponent + b.exponent}; }
+
+  static __device__ Value Reset(Value a) {
+    const int bits = __float_as_int(a.mantissa);
+    return {__int_as_float((bits & 0x7fffff) | 0x3f800000), a.exponent + ((bits >> 23) - 127)};
+  }
+
+  static __device__ Value FromLeft(Value a) {
+    return {__shfl_up_sync(kAllLanes, a.mantissa, 1), __shfl_up_sync(kAllLanes, a.exponent, 1)};
+  }
+
+  static __device__ float Result(Value total, double log_sums) {
+    const double loss = log_sums - total.exponent * M_LN2 - logf(total.mantissa);
+    return loss <= 0 ? 0 : loss;
+  }
+};
+
+// Log-probabilities, less each frame's log_sum. The plain JAX version rounds in the same places, so the paths agree.
+struct BestPath {
+  using Value = float;
+  struct alignas(8) Frame {
+    float peak, blank;
+  };
+
+  static __device__ Value Never() { return -INFINITY; }
+  static __device__ Value Certain() { return 0; }
+  static __device__ Value Emission(float logit, const Frame& frame) { return logit - frame.peak; }
+  static __device__ Frame MakeFrame(float peak, float blank_logit) { return {peak, blank_logit - peak}; }
+
+  static __device__ Value Merge(Value stay, Value enter, float& inflow) {
+    inflow = enter > stay;  // A tie stays in its state.
+    return fmaxf(stay, enter);
+  }
+
+  static __device__ Value Times(Value a, Value b) { return a + b; }
+  static __device__ Value Reset(Value a) { return a; }
+  static __device__ Value FromLeft(Value a) { return __shfl_up_sync(kAllLanes, a, 1); }
+  static __device__ float Result(Value total, double log_sums) { return total - log_sums; }
+};
+
+enum class Record { kNothing, kInflows, kPointers };
+
+template <typename Logit, Record kRecord>
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspace work, float* results) {
+  using Paths = std::conditional_t<kRecord == Record::kPointers, BestPath, AllPaths>;
+  using Value = Paths::Value;
+  __shared__ typename Paths::Frame shared_frames[kMaxWarps][kChunk];
+  __shared__ Value edges[2][kMaxWarps + 1][kChunk];  // The label to the left of each warp, before each frame.
+
+  const int64_t row = blockIdx.x, all_chunks = Chunks(batch.max_frames);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = batch.max_labels + 1;
+  const int frames = batch.frames[row], count = batch.counts[row];
+  const int* labels = batch.labels + row * batch.max_labels;
+  const Logit* logits = static_cast<const Logit*>(batch.logits) + row * batch.row_stride;
+  const Normalizer* normalizers = work.normalizers + row * batch.max_frames;
+  Value* column = static_cast<Value*>(work.column) + row * all_chunks * kChunk;
+  if (count < 0 && threadIdx.x == 0) results[row] = NAN;
+
+  for (int first = 0; first <= count; first += blockDim.x) {
+    const int pair = first + threadIdx.x, warps = BusyWarps(first, count);
+    const int token = pair < count ? labels[pair] : batch.blank;
+    const bool may_skip = MaySkip(labels, pair, count);
+    Value blank = pair == 0 ? Paths::Certain() : Paths::Never(), label = Paths::Never();
+    double log_sums = 0;
+
+    // The next chunk: this thread's logit at every frame and, in lane k, what frame k's states share.
+    Logit next_logits[kChunk], next_blank;
+    Normalizer next_normalizer;
+    Value next_edge = Paths::Never();
+    auto fetch = [&](int start) {
+      const Logit* source = logits + start * batch.frame_stride + token;
+#pragma unroll
+      for (int k = 0; k < kChunk; ++k, source += batch.frame_stride)
+        next_logits[k] = k < frames - start ? *source : Logit(-INFINITY);
+      const int t = start + lane % kChunk;
+      next_blank = t < frames ? logits[t * batch.frame_stride + batch.blank] : Logit(0.f);
+      next_normalizer = t < frames ? normalizers[t] : Normalizer{};
+      if (first > 0 && warp == 0 && start <= frames) next_edge = column[t];
+    };
+    fetch(0);
+
+    Wavefront(warp, warps, Chunks(frames), [&](int chunk) {
+      Value(*edge)[kChunk] = edges[chunk % 2] + warp;
+      float own_logits[kChunk];
+#pragma unroll
+      for (int k = 0; k < kChunk; ++k) own_logits[k] = next_logits[k];
+      if (lane < kChunk) {
+        shared_frames[warp][lane] = Paths::MakeFrame(next_normalizer.peak, next_blank);
+        if (warp == 0) edge[0][lane] = next_edge;
+        log_sums += next_normalizer.log_sum;
+      }
+      __syncwarp();
+      fetch((chunk + 1) * kChunk);
+
+      uint32_t pointers = 0;
+      const int64_t place = row * all_chunks + chunk;
+#pragma unroll
+      for (int k = 0; k < kChunk; ++k) {
+        const typename Paths::Frame frame = shared_frames[warp][k];
+        const Value from_warp = edge[0][k], from_lane = Paths::FromLeft(label);
+        if (lane == 31) edge[1][k] = label;
+        Inflow inflow;
+        const Value to_blank = Paths::Merge(blank, lane == 0 ? from_warp : from_lane, inflow.blank);
+        const Value to_label = Paths::Merge(label, may_skip ? to_blank : blank, inflow.label);
+        blank = Paths::Times(to_blank, frame.blank);
+        label = Paths::Times(to_label, Paths::Emission(own_logits[k], frame));
+        if (kRecord == Record::kInflows && pair <= count)
+          (work.inflows + place * kChunk * pairs + pair)[k * pairs] = inflow;
+        pointers |= ((inflow.blank > 0) | (inflow.label > 0) << 1) << 2 * k;
+      }
+      if (kRecord == Record::kPointers && pair <= count) work.pointers[place * pairs + pair] = pointers;
+      blank = Paths::Reset(blank), label = Paths::Reset(label);
+      __syncwarp();
+      if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk)
+        column[chunk * kChunk + lane] = edge[1][lane];
+    });
+
+    for (int distance = 16; distance; distance /= 2) log_sums += __shfl_xor_sync(kAllLanes, log_sums, distance);
+    if (pair == count) results[row] = Paths::Result(blank, log_sums);
+  }
+}
+
+template <Record kRecord>
+cudaError_t Launch(cudaStream_t stream, const Batch& batch, const Workspace& work, float* results) {
+  return WithLogitType(batch.type, [&]<typename Logit>(Logit) {
+    Sweep<Logit, kRecord><<<batch.rows, StripWidth(batch), 0, stream>>>(batch, work, results);
+  });
+}
+
+}  // namespace
+
+cudaError_t SweepAllPaths(cudaStream_t stream, const Batch& batch, const Workspace& work, float* losses) {
+  return (work.inflows ? Launch<Record::kInflows> : Launch<Record::kNothing>)(stream, batch, work, losses);
+}
+
+cudaError_t SweepBestPath(cudaStream_t stream, const Batch& batch, const Workspace& work, float* scores) {
+  return Launch<Record::kPointers>(stream, batch, work, scores);
+}
+
+}  // namespace jax_cudnn::ctc

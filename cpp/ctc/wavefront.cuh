@@ -1,0 +1,38 @@
+// How one block walks a row's lattice.
+//
+// A thread holds one pair of states, and a frame needs only a neighbour's value from the frame before. Within a warp
+// that is a shuffle. Each warp runs one chunk of frames behind the one that feeds it, so a block meets at one barrier
+// per chunk rather than per frame. A row with more pairs than threads is walked in strips, one after another.
+#pragma once
+
+#include "ctc/kernels.h"
+
+namespace jax_cudnn::ctc {
+
+constexpr int kMaxWarps = 16;
+constexpr unsigned kAllLanes = ~0u;
+
+// The fewest strips, of equal width.
+inline int StripWidth(const Batch& batch) {
+  const int warps = batch.max_labels / 32 + 1, strips = (warps + kMaxWarps - 1) / kMaxWarps;
+  return (warps + strips - 1) / strips * 32;
+}
+
+// The warps that hold any of the pairs first..count.
+__device__ inline int BusyWarps(int first, int count) { return min(int(blockDim.x) / 32, (count - first) / 32 + 1); }
+
+// Whether label `pair` may follow the one before it with no blank between them.
+__device__ inline bool MaySkip(const int* labels, int pair, int count) {
+  return pair > 0 && pair < count && labels[pair] != labels[pair - 1];
+}
+
+// Calls `work(0)` to `work(chunks - 1)`, starting `lag` rounds late. A warp whose lag is not in 0..warps-1 only waits.
+template <typename Work>
+__device__ void Wavefront(int lag, int warps, int chunks, Work work) {
+  for (int round = 0; round < chunks + warps - 1; ++round) {
+    if (lag >= 0 && lag < warps && round >= lag && round - lag < chunks) work(round - lag);
+    __syncthreads();
+  }
+}
+
+}  // namespace jax_cudnn::ctc
