@@ -3,6 +3,8 @@
 from jax_cudnn._conv import conv_data_grad as conv_data_grad
 from jax_cudnn._conv import conv_transpose as conv_transpose
 from jax_cudnn._core.explain import explain as explain
+from jax_cudnn._core.export import export_checks as export_checks
+from jax_cudnn._core.export import register_targets as register_targets
 from jax_cudnn._ctc import LabelSpans as LabelSpans
 from jax_cudnn._ctc import ctc_align as ctc_align
 from jax_cudnn._ctc import ctc_greedy_decode as ctc_greedy_decode

@@ -1,0 +1,91 @@
+"""Flax's `ConvTranspose` in terms of `conv_transpose`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jax_cudnn as jc
+
+
+def kernel_shape(window: Any, inputs: int, outputs: int, groups: int, transposed: bool) -> tuple[int, ...]:
+    """Flax's kernel shape. Groups divide the first of its two channel axes, as in Flax's `Conv`."""
+    if not isinstance(groups, numbers.Integral) or groups < 1 or inputs % groups or outputs % groups:
+        raise ValueError(
+            f"ConvTranspose: feature_group_count is {groups!r}; expected a divisor of both the {inputs} input features "
+            f"and the {outputs} output features"
+        )
+    first, second = (outputs, inputs) if transposed else (inputs, outputs)
+    return (*(window if isinstance(window, Sequence) else [window]), first // groups, second)
+
+
+def masked(layer: Any, kernel: Array) -> Array:
+    """The kernel times the layer's mask."""
+    if layer.mask is not None and layer.mask.shape != kernel.shape:
+        raise ValueError(f"ConvTranspose: mask has shape {layer.mask.shape}; expected the kernel's, {kernel.shape}")
+    return kernel if layer.mask is None else kernel * layer.mask
+
+
+def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
+    """Runs on promoted arrays. `x` has any number of batch axes."""
+    window, groups = kernel.shape[:-2], layer.feature_group_count
+    rank = len(window)
+    if x.ndim <= rank:
+        raise ValueError(f"ConvTranspose: inputs has shape {x.shape}; expected {rank} spatial axes, then features")
+    batch = x.shape[: -rank - 1]
+    x = x.reshape(math.prod(batch), *x.shape[-rank - 1 :])
+    if not layer.transpose_kernel:  # [*window, in/groups, out] becomes [*window, out/groups, in].
+        by_group = kernel.reshape(*kernel.shape[:-1], groups, kernel.shape[-1] // groups).swapaxes(-1, -3)
+        kernel = by_group.reshape(*by_group.shape[:-2], groups * by_group.shape[-1])
+    strides, dilation = (_per_axis(layer, option, rank, 1) for option in ("strides", "kernel_dilation"))
+    reaches = [d * (w - 1) + 1 for w, d in zip(window, dilation)]
+    dtype = x.dtype if layer.preferred_element_type is None else layer.preferred_element_type
+    y = jc.conv_transpose(
+        x.astype(jnp.promote_types(x.dtype, dtype)),
+        kernel,
+        strides=strides,
+        padding=list(map(_crop, _per_axis(layer, "padding", rank, "SAME"), reaches, strides)),
+        dilation=dilation,
+        groups=groups,
+        flip=not layer.transpose_kernel,
+        precision=layer.precision,
+        implementation=layer.implementation,
+    ).astype(dtype)
+    if layer.padding == "CIRCULAR":
+        for axis, stride in enumerate(strides, 1):
+            y = _wrap(y, axis, x.shape[axis] * stride, round_up=not layer.transpose_kernel)
+    if bias is not None:
+        y += lax.expand_dims(bias, range(rank + 1))
+    return y.reshape(*batch, *y.shape[1:])
+
+
+def _per_axis(layer: Any, option: str, rank: int, default: Any) -> Sequence[Any]:
+    value = getattr(layer, option)
+    if value is None or isinstance(value, str | numbers.Integral):
+        return [default if value is None else value] * rank
+    if len(value) != rank:
+        raise ValueError(f"ConvTranspose: {option} is {value!r}; expected one entry for each spatial axis, so {rank}")
+    return list(value)
+
+
+def _crop(padding: Any, reach: int, stride: int) -> Sequence[int]:
+    """What to crop from each end of the full result. Flax's numbers instead pad the spread-out input."""
+    if not isinstance(padding, str):
+        return [reach - 1 - side for side in (padding if isinstance(padding, Sequence) else (padding, padding))]
+    overlap = reach - stride
+    if padding in ("VALID", "CIRCULAR"):
+        return 0, min(overlap, 0)
+    if padding == "SAME":
+        return max(overlap, 0) // 2, overlap - max(overlap, 0) // 2
+    raise ValueError(f"ConvTranspose: padding is {padding!r}; expected 'SAME', 'VALID', 'CIRCULAR' or numbers")
+
+
+def _wrap(y: Array, axis: int, period: int, round_up: bool) -> Array:
+    """Centers an axis in an odd number of periods, and sums them."""
+    spare = (period - y.shape[axis]) % (2 * period)
+    low = (spare + round_up) // 2
+    y = jnp.pad(y, [(low, spare - low) if a == axis else (0, 0) for a in range(y.ndim)])
+    return y.reshape(*y.shape[:axis], y.shape[axis] // period, period, *y.shape[axis + 1 :]).sum(axis)

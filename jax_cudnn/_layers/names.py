@@ -1,0 +1,28 @@
+"""A recurrent stack's parameter names. They are PyTorch's, and the stored format of the Flax layers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax_cudnn import CellWeights
+
+_STEMS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # In the order of CellWeights.
+PATTERN = re.compile(rf"(?P<prefix>.*?)(?P<stem>{'|'.join(_STEMS)})_l(?P<layer>\d{{1,4}})(?P<reverse>_reverse)?")
+
+
+def of_stack(layers: int, bidirectional: bool) -> list[list[str]]:
+    """For each layer and direction, the name of each field."""
+    suffixes = ("", "_reverse") if bidirectional else ("",)
+    return [[f"{stem}_l{i}{suffix}" for stem in _STEMS] for i in range(layers) for suffix in suffixes]
+
+
+def flatten(weights: Sequence[CellWeights], bidirectional: bool) -> dict[str, Any]:
+    """Names the fields that are not None."""
+    cells = zip(of_stack(len(weights) // (1 + bidirectional), bidirectional), weights)
+    return {name: value for names, cell in cells for name, value in zip(names, cell) if value is not None}
+
+
+def unflatten(params: Mapping[str, Any], layers: int, bidirectional: bool) -> list[CellWeights]:
+    """The inverse of `flatten`."""
+    get: Any = params.get
+    return [CellWeights(*map(get, names)) for names in of_stack(layers, bidirectional)]

@@ -1,0 +1,69 @@
+"""The recurrent layers' parameters and call."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_cudnn as jc
+from jax_cudnn._layers import names
+
+Initializer = Callable[..., Array]
+
+
+@functools.cache
+def _shapes(cell: str, *sizes: int, **options: Any) -> dict[str, tuple[int, ...]]:
+    weights = jax.eval_shape(lambda: jc.init_weights(jax.random.key(0), cell, *sizes, **options))
+    return {name: array.shape for name, array in names.flatten(weights, options["bidirectional"]).items()}
+
+
+def parameters(
+    layer: Any, in_features: int, kernel_init: Any, recurrent_kernel_init: Any, bias_init: Any
+) -> dict[str, tuple[Initializer, tuple[int, ...]]]:
+    """Each parameter's initializer and shape, by name."""
+    shapes = _shapes(
+        layer.cell,
+        in_features,
+        layer.hidden_features,
+        num_layers=layer.num_layers,
+        bidirectional=layer.bidirectional,
+        projection_size=getattr(layer, "projection_features", None),
+        bias=layer.use_bias,
+    )
+    bound = layer.hidden_features**-0.5
+
+    def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        return jax.random.uniform(key, shape, jnp.promote_types(dtype, jnp.float32), -bound, bound).astype(dtype)
+
+    def initializer(name: str) -> Initializer:
+        for_weight = kernel_init if name.startswith("weight_ih") else recurrent_kernel_init
+        given = bias_init if name.startswith("bias") else for_weight
+        if given is None:
+            return uniform
+        # Flax's initializers take the first axis for the inputs, and here it is the outputs.
+        return lambda key, shape, dtype: jax.tree.map(jnp.transpose, given(key, shape[::-1], dtype))
+
+    return {name: (initializer(name), shape) for name, shape in shapes.items()}
+
+
+def apply(layer: Any, params: Mapping[str, Array], x: Any, state: Any, key: Array | None, **arguments: Any) -> Any:
+    """Runs the stack, with dropout if there is a `key`. The state keeps its dtype, whatever the layer's is."""
+    dtype = jnp.result_type(x, *params.values()) if layer.dtype is None else layer.dtype
+    params = {name: value.astype(dtype) for name, value in params.items()}
+    return getattr(jc, layer.cell)(
+        jnp.asarray(x, dtype),
+        names.unflatten(params, layer.num_layers, layer.bidirectional),
+        state,
+        bidirectional=layer.bidirectional,
+        reverse=layer.reverse,
+        dropout=0.0 if key is None else layer.dropout,
+        key=key,
+        time_major=layer.time_major,
+        precision=layer.precision,
+        implementation=layer.implementation,
+        **{option: getattr(layer, option) for option in ("cell_clip", "activation") if hasattr(layer, option)},
+        **arguments,
+    )
