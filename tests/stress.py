@@ -1,0 +1,200 @@
+"""Stresses every operation on a GPU. Each part runs in fresh processes, and any failure makes the exit status 1."""
+
+import argparse
+import collections
+import concurrent.futures
+import gc
+import importlib
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
+
+import jax
+import numpy as np
+
+import jax_cudnn as jc
+
+OPERATIONS = ("rnn", "ctc", "conv", "norm")
+NATIVE = ("cudnn", "fused")
+
+
+def one_problem(seed):
+    """Returns each implementation's outcome: "agreed", "declined", or what went wrong."""
+    operation = OPERATIONS[seed % len(OPERATIONS)]
+    check, outcomes = importlib.import_module(f"random_{operation}").check_random_problem, []
+    for implementation in ("xla", *NATIVE):
+        try:
+            outcome = "agreed" if check(seed, implementation) else "declined"
+        except Exception as error:
+            outcome = "FAILED"
+            print(f"{operation} {implementation}, seed {seed}: {error!r:.1500}", flush=True)
+        outcomes.append((operation, implementation, outcome))
+    return outcomes
+
+
+def random(options):
+    """Every implementation agrees with the float64 oracle on random problems."""
+    seeds, counts = range(options.seed, options.seed + options.problems), collections.Counter()
+    with concurrent.futures.ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        for done, outcomes in enumerate(pool.map(one_problem, seeds), 1):
+            counts.update(outcomes)
+            if done % 200 == 0:
+                print(f"{done} problems", flush=True)
+    for key, count in sorted(counts.items()):
+        print(*key, count)
+    assert not any(outcome == "FAILED" for *_, outcome in counts)
+
+
+def workload(operation, implementation, batch, steps, width, dtype="float32"):
+    """A jitted value-and-gradient, and its arguments."""
+    rng = np.random.default_rng(0)
+    normal = lambda *shape, scale=1.0: (scale * np.resize(rng.standard_normal(100_003, "f"), shape)).astype(dtype)
+    if operation == "rnn":
+        weights = [jc.CellWeights(*(normal(4 * width, width, scale=width**-0.5) for _ in range(2)))]
+        fn, args = lambda *args, **how: jc.lstm(*args, **how)[0], (normal(batch, steps, width), weights)
+    elif operation == "ctc":
+        fn, args = jc.ctc_loss, (normal(batch, steps, width), rng.integers(1, width, (batch, min(steps // 2, 100))))
+    elif operation == "conv":
+        fn, args = partial(jc.conv_transpose, strides=2), (normal(batch, steps, 32, width), normal(4, 4, 3, width))
+    else:
+        fn, args = partial(jc.divisive_normalization, alpha=1.0), (normal(batch, steps, 112, width),) * 2
+    loss = lambda *args: (fn(*args, implementation=implementation).astype("f") ** 2).sum()
+    return jax.jit(jax.value_and_grad(loss)), jax.device_put(args)
+
+
+def small_workloads():
+    return [workload(operation, implementation, 4, 12, 16) for operation in OPERATIONS for implementation in NATIVE]
+
+
+def bits(fn, args):
+    return b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(fn(*args)))
+
+
+def threads(options):
+    """Eight threads calling at once get the bits that one thread gets, from their first call on."""
+    jobs = small_workloads()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda job: bits(*job), jobs * 200))
+    assert results == [bits(*job) for job in jobs] * 200
+    print(f"{len(results)} calls from 8 threads agree")
+
+
+def memory_in_use():
+    """MB on the host, and in XLA's allocator."""
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return np.array([pages * resource.getpagesize(), jax.devices()[0].memory_stats()["bytes_in_use"]]) / 1e6
+
+
+def assert_bounded(name, work, rounds, limits):
+    """Memory may grow in the first two rounds, while caches fill, but hardly in the rest."""
+    use = []
+    for index in range(rounds):
+        work(index)
+        use.append(memory_in_use())
+    growth = use[-1] - use[1]
+    print(f"{name}: host {use[1][0]:.0f} -> {use[-1][0]:.0f} MB, device {use[1][1]:.1f} -> {use[-1][1]:.1f} MB")
+    assert (growth < limits).all(), use
+
+
+def steps(options):
+    """Memory stays bounded over 10,000 steps."""
+    jobs = small_workloads()
+
+    def thousand_steps(_):
+        for _ in range(1000):
+            jax.block_until_ready([fn(*args) for fn, args in jobs])
+
+    assert_bounded("10,000 steps", thousand_steps, 10, (20, 1))
+
+
+def shapes(options):
+    """Memory stays bounded over 500 shapes, apart from the programs that JAX keeps."""
+
+    def one_shape(n):
+        fn, args = workload(OPERATIONS[n % 4], NATIVE[n // 4 % 2], 1 + n % 25, 4 + n // 25, 16)
+        assert np.isfinite(fn(*args)[0])
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+
+        def hundred_shapes(index):
+            list(pool.map(one_shape, range(100 * index, 100 * index + 100)))
+            jax.clear_caches()
+
+        assert_bounded("500 shapes", hundred_shapes, 5, (300, 1))
+
+
+def out_of_memory(options):
+    """Running out of memory raises an error, and the next call works."""
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.02"
+    for implementation in NATIVE:
+        small = workload("rnn", implementation, 4, 12, 16)
+        before = bits(*small)
+        rows = jax.devices()[0].memory_stats()["bytes_limit"] // (5 * 1000 * 256 * 4)  # x fits; its gates don't.
+        try:
+            bits(*workload("rnn", implementation, rows, 1000, 256))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            assert "RESOURCE_EXHAUSTED" in str(error), error
+            print(f"{implementation}: {str(error)[:110]}")
+        else:
+            raise AssertionError("the call fitted in memory")
+        assert bits(*small) == before
+
+
+def cost(fn, args):
+    """The least of five times in ms, and the peak MB."""
+    compiled, times = fn.lower(*args).compile(), []
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready([compiled(*args) for _ in range(3)])
+        times.append((time.perf_counter() - start) / 3)
+    use = compiled.memory_analysis()
+    peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    return np.array([min(times[1:]) * 1e3, peak / 1e6])
+
+
+def scaling(options):
+    """At ten times a benchmark's batch, or its length, time and memory grow no faster than the work."""
+    sizes = {
+        "rnn": (32, 256, 256, "bfloat16"),
+        "ctc": (32, 500, 1024, "float32"),
+        "conv": (128, 32, 64, "bfloat16"),
+        "norm": (32, 112, 64, "float32"),
+    }
+    for operation, (batch, length, *rest) in sizes.items():
+        base, *larger = (
+            cost(*workload(operation, None, b * batch, t * length, *rest)) for b, t in ((1, 1), (10, 1), (1, 10))
+        )
+        for axis, (slower, bigger) in zip(("batch", "length"), larger / base):
+            print(f"{operation}, 10 times the {axis}: {slower:.1f} times the time, {bigger:.1f} times the memory")
+            assert slower < 12 and bigger < 10.5
+
+
+PARTS = {part.__name__: part for part in (random, threads, steps, shapes, out_of_memory, scaling)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count(), 16))
+    options, failed = parser.parse_args(), []
+    for name in options.parts:
+        print(f"== {name}: {PARTS[name].__doc__}", flush=True)
+        process = multiprocessing.get_context("spawn").Process(target=PARTS[name], args=(options,))
+        process.start()
+        process.join()
+        failed += [name] * bool(process.exitcode)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
