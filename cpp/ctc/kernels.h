@@ -50,7 +50,7 @@ cudaError_t FindNormalizers(cudaStream_t stream, const Batch& batch, Normalizer*
 cudaError_t SweepAllPaths(cudaStream_t stream, const Batch& batch, const Workspace& work, float* losses);
 cudaError_t SweepBestPath(cudaStream_t stream, const Batch& batch, const Workspace& work, float* scores);
 
-// shares [B, T, L]: the probability of being at each label. Unwritten on padding and where the loss is not finite.
+// shares [B, Chunks(T) * kChunk, L]: the probability of being at each label. Unwritten if the loss is not finite.
 cudaError_t TraceShares(cudaStream_t stream, const Batch& batch, const Workspace& work, const float* losses,
                         float* shares);
 // path [B, T]

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kWarps * 32) Gradient(Batch batch, GradientArg
 
   int* by_token = reinterpret_cast<int*>(shares);
   const int* labels = batch.labels + int64_t(row) * batch.max_labels;
-  const float* by_label = args.shares + int64_t(frame) * batch.max_labels;
+  const float* by_label = args.shares + (int64_t(row) * Chunks(batch.max_frames) * kChunk + t) * batch.max_labels;
   int taken = 0;
 #pragma unroll 4
   for (int j = lane; j < count; j += 32) {

@@ -27,6 +27,7 @@ struct AllPaths {
 
   static __device__ Value Never() { return {1, -INFINITY}; }
   static __device__ Value Certain() { return {1, 0}; }
+  static __device__ Frame OnlyBlank() { return {INFINITY, 0, Certain()}; }
 
   // Split logit * log2(e) in two, with no rounding error of the size of the logit, and no overflow.
   static __device__ float Whole(float logit) { return rintf(__fmul_rz(logit, kLog2e)); }
@@ -84,6 +85,7 @@ struct BestPath {
 
   static __device__ Value Never() { return -INFINITY; }
   static __device__ Value Certain() { return 0; }
+  static __device__ Frame OnlyBlank() { return {INFINITY, Certain()}; }
   static __device__ Value Emission(float logit, const Frame& frame) { return logit - frame.peak; }
   static __device__ Frame MakeFrame(float peak, float blank_logit) { return {peak, blank_logit - peak}; }
 
@@ -108,13 +110,16 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
   __shared__ Value edges[2][kMaxWarps + 1][kChunk];  // The label to the left of each warp, before each frame.
 
   const int64_t row = blockIdx.x, all_chunks = Chunks(batch.max_frames);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = batch.max_labels + 1;
+  const int warp = WarpIndex(), lane = threadIdx.x % 32, pairs = batch.max_labels + 1;
   const int frames = batch.frames[row], count = batch.counts[row];
   const int* labels = batch.labels + row * batch.max_labels;
   const Logit* logits = static_cast<const Logit*>(batch.logits) + row * batch.row_stride;
   const Normalizer* normalizers = work.normalizers + row * batch.max_frames;
   Value* column = static_cast<Value*>(work.column) + row * all_chunks * kChunk;
-  if (count < 0 && threadIdx.x == 0) results[row] = NAN;
+  if (frames == 0) {
+    if (threadIdx.x == 0) results[row] = count < 0 ? NAN : Paths::Result(count ? Paths::Never() : Paths::Certain(), 0);
+    return;
+  }
 
   for (int first = 0; first <= count; first += blockDim.x) {
     const int pair = first + threadIdx.x, warps = BusyWarps(first, count);
@@ -123,19 +128,22 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
     Value blank = pair == 0 ? Paths::Certain() : Paths::Never(), label = Paths::Never();
     double log_sums = 0;
 
-    // The next chunk: this thread's logit at every frame and, in lane k, what frame k's states share.
+    // The next chunk: this thread's logit at every frame and, in lane k, what frame k's states share. Past the row's
+    // end the last frame is loaded again, because a load with a condition would make the thread wait for it.
     Logit next_logits[kChunk], next_blank;
     Normalizer next_normalizer;
-    Value next_edge = Paths::Never();
+    Value next_edge;
     auto fetch = [&](int start) {
-      const Logit* source = logits + start * batch.frame_stride + token;
+      const Logit* source = logits + min(start, frames - 1) * batch.frame_stride + token;
 #pragma unroll
-      for (int k = 0; k < kChunk; ++k, source += batch.frame_stride)
-        next_logits[k] = k < frames - start ? *source : Logit(-INFINITY);
+      for (int k = 0; k < kChunk; ++k) {
+        next_logits[k] = *source;
+        if (k + 1 < frames - start) source += batch.frame_stride;
+      }
       const int t = start + lane % kChunk;
-      next_blank = t < frames ? logits[t * batch.frame_stride + batch.blank] : Logit(0.f);
-      next_normalizer = t < frames ? normalizers[t] : Normalizer{};
-      if (first > 0 && warp == 0 && start <= frames) next_edge = column[t];
+      next_blank = logits[min(t, frames - 1) * batch.frame_stride + batch.blank];
+      next_normalizer = normalizers[min(t, frames - 1)];
+      next_edge = column[start <= frames ? t : 0];  // Only the first warp of a later strip uses it.
     };
     fetch(0);
 
@@ -145,31 +153,36 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) own_logits[k] = next_logits[k];
       if (lane < kChunk) {
-        shared_frames[warp][lane] = Paths::MakeFrame(next_normalizer.peak, next_blank);
-        if (warp == 0) edge[0][lane] = next_edge;
-        log_sums += next_normalizer.log_sum;
+        const bool real = chunk * kChunk + lane < frames;
+        shared_frames[warp][lane] = real ? Paths::MakeFrame(next_normalizer.peak, next_blank) : Paths::OnlyBlank();
+        log_sums += real ? next_normalizer.log_sum : 0;
+        if (warp == 0) edge[0][lane] = first > 0 ? next_edge : Paths::Never();
       }
-      __syncwarp();
       fetch((chunk + 1) * kChunk);
+      __syncwarp();
 
+      Inflow inflows[kChunk];
       uint32_t pointers = 0;
-      const int64_t place = row * all_chunks + chunk;
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) {
         const typename Paths::Frame frame = shared_frames[warp][k];
         const Value from_warp = edge[0][k], from_lane = Paths::FromLeft(label);
         if (lane == 31) edge[1][k] = label;
-        Inflow inflow;
-        const Value to_blank = Paths::Merge(blank, lane == 0 ? from_warp : from_lane, inflow.blank);
-        const Value to_label = Paths::Merge(label, may_skip ? to_blank : blank, inflow.label);
+        const Value to_blank = Paths::Merge(blank, lane == 0 ? from_warp : from_lane, inflows[k].blank);
+        const Value to_label = Paths::Merge(label, may_skip ? to_blank : blank, inflows[k].label);
         blank = Paths::Times(to_blank, frame.blank);
         label = Paths::Times(to_label, Paths::Emission(own_logits[k], frame));
-        if (kRecord == Record::kInflows && pair <= count)
-          (work.inflows + place * kChunk * pairs + pair)[k * pairs] = inflow;
-        pointers |= ((inflow.blank > 0) | (inflow.label > 0) << 1) << 2 * k;
+        pointers |= ((inflows[k].blank > 0) | (inflows[k].label > 0) << 1) << 2 * k;
       }
-      if (kRecord == Record::kPointers && pair <= count) work.pointers[place * pairs + pair] = pointers;
       blank = Paths::Reset(blank), label = Paths::Reset(label);
+
+      const int64_t place = row * all_chunks + chunk;
+      if (kRecord == Record::kPointers && pair <= count) work.pointers[place * pairs + pair] = pointers;
+      if (kRecord == Record::kInflows && pair <= count) {
+        Inflow* out = work.inflows + place * kChunk * pairs + pair;
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k, out += pairs) *out = inflows[k];
+      }
       __syncwarp();
       if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk)
         column[chunk * kChunk + lane] = edge[1][lane];

@@ -11,8 +11,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   __shared__ float edges[2][kMaxWarps + 1][kChunk];  // What leaves each warp to its left, at each frame.
 
   const int64_t row = blockIdx.x, all_frames = Chunks(batch.max_frames) * kChunk;
-  if (!isfinite(losses[row])) return;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = blockDim.x, pairs = batch.max_labels + 1;
+  if (!isfinite(losses[row]) || batch.frames[row] == 0) return;
+  const int warp = WarpIndex(), lane = threadIdx.x % 32, width = blockDim.x, pairs = batch.max_labels + 1;
   const int frames = batch.frames[row], count = batch.counts[row], chunks = Chunks(frames);
   float* column = static_cast<float*>(work.column) + row * all_frames;
 
@@ -22,35 +22,40 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     float blank = pair == count, label = 0;
 
     Inflow next_inflows[kChunk];
-    float next_edge = 0;
+    float next_edge;
     auto fetch = [&](int start) {
       const Inflow* source = work.inflows + (row * all_frames + start) * pairs + min(pair, count);
 #pragma unroll
-      for (int k = kChunk - 1; k >= 0; --k) next_inflows[k] = source[k * pairs];
-      if (lag == 0 && first + width <= count) next_edge = column[start + lane % kChunk];
+      for (int k = 0; k < kChunk; ++k, source += pairs) next_inflows[k] = *source;
+      next_edge = column[start + lane % kChunk];  // Only the last warp of an earlier strip uses it.
     };
     fetch((chunks - 1) * kChunk);
 
     Wavefront(lag, warps, chunks, [&](int done) {
-      const int start = (chunks - 1 - done) * kChunk, stored = pair < count ? frames - start : 0;
+      const int start = (chunks - 1 - done) * kChunk;
       float (*edge)[kChunk] = edges[done % 2] + warp;
       Inflow inflows[kChunk];
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) inflows[k] = next_inflows[k];
-      if (lag == 0 && lane < kChunk) edge[1][lane] = next_edge;
+      if (lag == 0 && lane < kChunk) edge[1][lane] = first + width <= count ? next_edge : 0;
+      fetch(max(start - kChunk, 0));
       __syncwarp();
-      if (start > 0) fetch(start - kChunk);
 
-      float* out = shares + (row * batch.max_frames + start) * batch.max_labels + pair;
+      float held[kChunk];
 #pragma unroll
       for (int k = kChunk - 1; k >= 0; --k) {
-        if (k < stored) out[k * batch.max_labels] = label;
+        held[k] = label;
         const float entered = label * inflows[k].label;
         const float at_blank = fmaf(may_skip, entered, blank), leaving = at_blank * inflows[k].blank;
         const float from_warp = edge[1][k], from_lane = __shfl_down_sync(kAllLanes, leaving, 1);
         if (lane == 0) edge[0][k] = leaving;
         blank = fmaf(1 - may_skip, entered, at_blank - leaving);
         label = (label - entered) + (lane == 31 ? from_warp : from_lane);
+      }
+      if (pair < count) {
+        float* out = shares + (row * all_frames + start) * batch.max_labels + pair;
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k, out += batch.max_labels) *out = held[k];
       }
       __syncwarp();
       if (warp == 0 && first > 0 && lane < kChunk) column[start + lane] = edge[0][lane];

@@ -18,6 +18,9 @@ inline int StripWidth(const Batch& batch) {
   return (warps + strips - 1) / strips * 32;
 }
 
+// The shuffle shows the compiler that branches on the result never split a warp.
+__device__ inline int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 // The warps that hold any of the pairs first..count.
 __device__ inline int BusyWarps(int first, int count) { return min(int(blockDim.x) / 32, (count - first) / 32 + 1); }
 

@@ -50,13 +50,13 @@ def _call(problem: Problem, target: str, results: Any, logits: Array, *operands:
 def _loss_shapes(problem: Problem, weights: None, logits: Any, targets: Targets) -> tuple[Any, Any]:
     """The losses; and the residuals, which are the losses again, the normalizers and the shares."""
     batch, frames, _ = logits.shape
-    return _floats(batch), (_floats(batch), _floats(batch, frames, 2), _floats(batch, frames, targets.labels.shape[1]))
+    shares = _floats(batch, (frames // _CHUNK + 1) * _CHUNK, targets.labels.shape[1])
+    return _floats(batch), (_floats(batch), _floats(batch, frames, 2), shares)
 
 
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Any]:
     losses, normalizers, shares = _loss_shapes(problem, None, logits, targets)[1]
-    batch, frames, labels = shares.shape
-    padded = (frames // _CHUNK + 1) * _CHUNK
+    batch, padded, labels = shares.shape
     lattice = (_floats(batch, padded, labels + 1, 2), shares) if save else (_floats(0), _floats(0))
     results = losses, normalizers, _floats(batch, padded, 2), *lattice
     losses, normalizers, *_, shares = _call(problem, "ctc_loss", results, logits, *targets)
