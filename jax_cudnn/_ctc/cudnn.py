@@ -60,7 +60,7 @@ def _corrected(problem: Problem, logits: Array, targets: Targets) -> tuple[Array
 
     empty, is_blank = count == 0, (jnp.arange(logits.shape[2]) == problem.blank)[None, None]
     losses = jnp.where(empty, -jnp.where(real & is_blank, log_probs, 0).sum((1, 2)), jnp.where(usable, losses, jnp.inf))
-    gradient = jnp.where(empty[:, None, None], jnp.exp(log_probs) - is_blank, gradient)
+    gradient = jnp.where(empty[:, None, None], jnp.exp(log_probs) - jnp.where(is_blank, 1, 0), gradient)
     return jnp.where(losses <= 0, 0, losses), jnp.where(real, gradient, 0), uses_floor | undefined
 
 
@@ -82,7 +82,7 @@ def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, s
         losses, gradient = (a.astype(checks.accumulator(logits.dtype)) for a in wide)
     redo = partial(_redo, problem, logits.astype(losses.dtype), targets, beyond)
     losses, gradient = lax.cond(beyond.any(), redo, lambda *results: results, losses, gradient)
-    losses = jnp.where(targets.count < 0, jnp.nan, losses)
+    losses = jnp.where(targets.counts < 0, jnp.nan, losses)
     return losses, (losses, gradient)
 
 
@@ -90,7 +90,7 @@ def _backward(problem: Problem, weights: None, logits: Array, targets: Targets, 
     losses, gradient = saved
     flows = (jnp.arange(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
     gradient = jnp.where(flows[..., None], gradient * cotangents[:, None, None], 0)
-    return None, checks.spoil(gradient, targets.count < 0).astype(logits.dtype)
+    return None, checks.spoil(gradient, targets.counts < 0).astype(logits.dtype)
 
 
 def _no_alignment(*_: Any) -> NoReturn:

@@ -20,8 +20,8 @@ class Problem:
 
 
 class Targets(NamedTuple):
-    """Each row's labels and lengths, as int32 and in range. A bad row has no frames and a `count` of -1."""
+    """Each row's labels and lengths, as int32 and in range. A bad row has no frames and a count of -1."""
 
     labels: Array  # [B, L], padded with the blank.
     frames: Array  # [B]
-    count: Array  # [B]
+    counts: Array  # [B]

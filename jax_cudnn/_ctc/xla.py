@@ -91,14 +91,14 @@ def _row_loss(problem: Problem, logits: Array, targets: Targets) -> Array:
 
     blank, label = map(_Log.of, _start(chosen))
     (blank, _), _ = lax.scan(step, (blank, label), emissions)
-    value = -(_pick(blank.whole, targets.count) + _pick(blank.part, targets.count))
+    value = -(_pick(blank.whole, targets.counts) + _pick(blank.part, targets.counts))
     value = jnp.where(value <= 0, value - lax.stop_gradient(value), value)  # Rounding must not make it negative.
     return jnp.where(jnp.isposinf(value), jnp.inf, value)  # With no alignment, there is no gradient.
 
 
 def loss(problem: Problem, logits: Array, targets: Targets) -> Array:
     """Each row's negative log-likelihood."""
-    bad = targets.count < 0
+    bad = targets.counts < 0
     return jnp.where(bad, jnp.nan, jax.vmap(partial(_row_loss, problem))(checks.spoil(logits, bad), targets))
 
 
@@ -114,7 +114,7 @@ def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[A
         to_blank = jnp.where(from_left, left, blank)
         entering = jnp.where(may_skip, to_blank, blank)
         enters = entering > label
-        moves = from_left + 2 * enters * (1 + (may_skip & from_left))
+        moves = jnp.where(from_left, 1, 0) + 2 * jnp.where(enters, jnp.where(may_skip & from_left, 2, 1), 0)
         return (to_blank + emission[-1], jnp.where(enters, entering, label) + emission), moves.astype(jnp.uint8)
 
     def step_back(state: Array, moves: Array) -> tuple[Array, Array]:
@@ -122,8 +122,8 @@ def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[A
         return state - jnp.where(state % 2 == 1, both >> 1, both & 1), state
 
     (blank, _), moves = lax.scan(step, _start(chosen), chosen - peak)
-    score = jnp.where(targets.count < 0, jnp.nan, _pick(blank, targets.count) - log_sum.sum())
-    states = lax.scan(step_back, 2 * targets.count, moves, reverse=True)[1][:-1]
+    score = jnp.where(targets.counts < 0, jnp.nan, _pick(blank, targets.counts) - log_sum.sum())
+    states = lax.scan(step_back, 2 * targets.counts, moves, reverse=True)[1][:-1]
     path = jnp.where(states % 2 == 1, jnp.take_along_axis(targets.labels, states // 2, 0, mode="clip"), problem.blank)
     return jnp.where(jnp.isfinite(score) & (jnp.arange(path.shape[0]) < targets.frames), path, -1), score
 
