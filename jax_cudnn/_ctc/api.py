@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_cudnn._core import checks, sharding
 from jax_cudnn._core.dispatch import Operation
 from jax_cudnn._ctc import cudnn, fused, paths, xla
-from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._ctc.problem import Problem, Targets, indices
 
 
 def ctc_loss(
@@ -205,7 +205,7 @@ def _canonical(problem: Problem, logits: Array, *integers: Array | None) -> tupl
         labels = jnp.pad(labels, [(0, 0), (0, 1)])
     frames = jnp.full_like(labels[:, 0], max_frames) if frames is None else frames
     count = jnp.full_like(labels[:, 0], max_labels) if count is None else count
-    real = jnp.arange(labels.shape[1])[None] < count[:, None]
+    real = indices(labels.shape[1])[None] < count[:, None]
     valid = (labels >= 0) & (labels < vocabulary) & (labels != problem.blank)
     bad = (real & ~valid).any(1) | (frames < 0) | (frames > max_frames) | (count < 0) | (count > max_labels)
     labels = jnp.where(real & valid, labels, problem.blank)

@@ -14,7 +14,7 @@ from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._ctc import xla
-from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._ctc.problem import Problem, Targets, indices
 
 _MAX_LABELS = 255  # Above this, cuDNN has no deterministic algorithm.
 _FLOOR = -700.0  # cuDNN works with probabilities, and float64 ends at exp(-708).
@@ -38,7 +38,7 @@ def _call(problem: Problem, log_probs: Array, targets: Targets, usable: Array) -
     inputs = jnp.roll(jnp.where(usable[:, None, None], log_probs, 0), -problem.blank, 2)
     inputs = jnp.pad(inputs, [(0, 0), (0, 0), (0, int(vocabulary == 1))])
     labels = jnp.where(usable[:, None], (labels - problem.blank) % vocabulary, 1)
-    columns = jnp.arange(labels.shape[1])[None]
+    columns = indices(labels.shape[1])[None]
     places = jnp.where(columns < count[:, None], (jnp.cumsum(count) - count)[:, None] + columns, labels.size)
     labels = jnp.ones(labels.size, jnp.int32).at[places].set(labels, mode="drop").reshape(labels.shape)
     results = ShapeDtypeStruct(count.shape, inputs.dtype), ShapeDtypeStruct(inputs.shape, inputs.dtype)
@@ -49,16 +49,16 @@ def _call(problem: Problem, log_probs: Array, targets: Targets, usable: Array) -
 def _corrected(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:
     """The losses and gradients of float64 logits, and which rows are beyond cuDNN's range."""
     labels, frames, count = targets
-    real = (jnp.arange(logits.shape[1])[None] < frames[:, None])[..., None]
+    real = (indices(logits.shape[1])[None] < frames[:, None])[..., None]
     log_probs = jax.nn.log_softmax(jnp.where(real, logits, 0))
     undefined = jnp.isnan(log_probs).any((1, 2))
-    repeats = ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != problem.blank)).sum(1)
+    repeats = ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != problem.blank)).sum(1, dtype=jnp.int32)
     usable = (count > 0) & (frames >= count + repeats) & ~undefined
     losses, gradient = _call(problem, jnp.maximum(log_probs, _FLOOR), targets, usable)
     # Raising a token to the floor changes nothing unless likely paths then go through it.
     uses_floor = usable & (real & (log_probs < _FLOOR) & (gradient < -1e-15)).any((1, 2))
 
-    empty, is_blank = count == 0, (jnp.arange(logits.shape[2]) == problem.blank)[None, None]
+    empty, is_blank = count == 0, (indices(logits.shape[2]) == problem.blank)[None, None]
     losses = jnp.where(empty, -jnp.where(real & is_blank, log_probs, 0).sum((1, 2)), jnp.where(usable, losses, jnp.inf))
     gradient = jnp.where(empty[:, None, None], jnp.exp(log_probs) - jnp.where(is_blank, 1, 0), gradient)
     return jnp.where(losses <= 0, 0, losses), jnp.where(real, gradient, 0), uses_floor | undefined
@@ -88,7 +88,7 @@ def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, s
 
 def _backward(problem: Problem, weights: None, logits: Array, targets: Targets, saved: Any, cotangents: Array) -> Any:
     losses, gradient = saved
-    flows = (jnp.arange(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
+    flows = (indices(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
     gradient = jnp.where(flows[..., None], gradient * cotangents[:, None, None], 0)
     return None, checks.spoil(gradient, targets.counts < 0).astype(logits.dtype)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn._core import checks, sharding
+from jax_cudnn._ctc.problem import indices
 
 
 class LabelSpans(NamedTuple):
@@ -40,7 +41,7 @@ def greedy_decode(logits: Array, lengths: Array | None, blank: int, time_major: 
     def decode(path: Array, length: Array | None) -> tuple[Array, Array]:
         length = jnp.asarray(frames) if length is None else checks.to_int32(length)
         good = (length >= 0) & (length <= frames)
-        path = jnp.where(good & (jnp.arange(frames) < length), path.astype(jnp.int32), -1)
+        path = jnp.where(good & (indices(frames) < length), path.astype(jnp.int32), -1)
         tokens = _largest(path, _number_labels(path, blank, frames), frames)
         return tokens, jnp.where(good, (tokens >= 0).sum(dtype=jnp.int32), -1)
 
@@ -53,13 +54,14 @@ def label_spans(logits: Array, path: Array, size: int, blank: int, time_major: b
 
     def spans(logits: Array, path: Array) -> LabelSpans:
         tokens = checks.to_int32(path)
-        bad = ((tokens.astype(path.dtype) != path) | (tokens < -1) | (tokens >= logits.shape[1])).any()
+        is_padding = (path < 0) & (path + 1 == 0)
+        bad = (~is_padding & ((tokens < 0) | (tokens >= logits.shape[1]))).any()
         tokens = jnp.where(bad, -1, tokens)
         places = _number_labels(tokens, blank, size)
         scores = jnp.where((places < size)[:, None], logits, 0).astype(checks.accumulator(logits.dtype))
-        chances = jnp.where(tokens[:, None] == jnp.arange(logits.shape[1])[None], jax.nn.softmax(scores), 0).sum(1)
+        chances = jnp.where(tokens[:, None] == indices(logits.shape[1])[None], jax.nn.softmax(scores), 0).sum(1)
         total = lambda values: jnp.zeros_like(values, shape=(size,)).at[places].add(values, mode="drop")
-        last = _largest(jnp.zeros_like(tokens) + jnp.arange(path.shape[0], dtype=jnp.int32), places, size)
+        last = _largest(jnp.zeros_like(tokens) + indices(path.shape[0]), places, size)
         width = jnp.maximum(total(jnp.ones_like(tokens)), 1)
         confidence = jnp.where(bad, jnp.nan, total(chances) / width.astype(chances.dtype))
         return LabelSpans(_largest(tokens, places, size), last - width + 1, last, confidence)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -25,3 +26,8 @@ class Targets(NamedTuple):
     labels: Array  # [B, L], padded with the blank.
     frames: Array  # [B]
     counts: Array  # [B]
+
+
+def indices(size: int) -> Array:
+    """`0..size-1` in the type of `Targets`, with or without `jax_enable_x64`."""
+    return jnp.arange(size, dtype=jnp.int32)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn._core import checks
-from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._ctc.problem import Problem, Targets, indices
 
 
 class _Log(NamedTuple):
@@ -51,14 +51,14 @@ def _shift(values: Array, fill: Any) -> Array:
 def _emissions(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:
     """The `[T+1, L+1]` logits of each label and, last, the blank; each frame's peak; and its log-sum-exp less that."""
     tokens = jnp.pad(targets.labels, (0, 1), constant_values=problem.blank)
-    real = (jnp.arange(logits.shape[0] + 1) < targets.frames)[:, None]
+    real = (indices(logits.shape[0] + 1) < targets.frames)[:, None]
     logits = jnp.where(real[:-1], logits, 0).astype(checks.accumulator(logits.dtype))
     peak = lax.stop_gradient(logits.max(1, keepdims=True))
     is_void = jnp.isneginf(peak)
     peak = jnp.where(is_void, 0, peak)
     log_sum = jnp.log(jnp.where(is_void, 1, jnp.exp(logits - peak).sum(1, keepdims=True)))
     chosen = jnp.take_along_axis(logits, tokens[None], axis=1, mode="promise_in_bounds")
-    only_blank = jnp.where(jnp.arange(tokens.shape[0]) == tokens.shape[0] - 1, 0, -jnp.inf)[None].astype(logits.dtype)
+    only_blank = jnp.where(indices(tokens.shape[0]) == tokens.shape[0] - 1, 0, -jnp.inf)[None].astype(logits.dtype)
     extend = lambda a, fill: jnp.where(real, jnp.pad(a, [(0, 1), (0, 0)]), fill)
     return extend(chosen, only_blank), extend(peak, 0), extend(log_sum, 0)
 
@@ -66,7 +66,7 @@ def _emissions(problem: Problem, logits: Array, targets: Targets) -> tuple[Array
 def _start(emissions: Array) -> tuple[Array, Array]:
     """The log-probabilities of the blanks and of the labels before the first frame."""
     never = jnp.full_like(emissions[0], -jnp.inf)
-    return jnp.where(jnp.arange(never.shape[0]) == 0, 0, never), never
+    return jnp.where(indices(never.shape[0]) == 0, 0, never), never
 
 
 def _may_skip(targets: Targets) -> Array:
@@ -74,7 +74,7 @@ def _may_skip(targets: Targets) -> Array:
 
 
 def _pick(values: Array, index: Array) -> Array:
-    return jnp.where(jnp.arange(values.shape[0]) == index, values, 0).sum(dtype=values.dtype)
+    return jnp.where(indices(values.shape[0]) == index, values, 0).sum(dtype=values.dtype)
 
 
 def _row_loss(problem: Problem, logits: Array, targets: Targets) -> Array:
@@ -125,7 +125,7 @@ def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[A
     score = jnp.where(targets.counts < 0, jnp.nan, _pick(blank, targets.counts) - log_sum.sum())
     states = lax.scan(step_back, 2 * targets.counts, moves, reverse=True)[1][:-1]
     path = jnp.where(states % 2 == 1, jnp.take_along_axis(targets.labels, states // 2, 0, mode="clip"), problem.blank)
-    return jnp.where(jnp.isfinite(score) & (jnp.arange(path.shape[0]) < targets.frames), path, -1), score
+    return jnp.where(jnp.isfinite(score) & (indices(path.shape[0]) < targets.frames), path, -1), score
 
 
 def align(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array]:
