@@ -20,9 +20,10 @@ struct Backward {
   static constexpr bool kSameMessageForAll = false;
   static constexpr int kChunks = S::kUnits * sizeof(Pack<E, 4>) / kChunkBytes;
   static constexpr int kBands = S::kDepth / 16 / kWarps;  // A warp's bands of 16 units.
+  static constexpr int kBuffers = S::kClustered ? 2 : 1;  // An exchange through global memory has its own barriers.
 
   struct Tile {
-    uint4 factors[S::kBuffers][kChunks * 32];
+    uint4 factors[kBuffers][kChunks * 32];
     Gates<E> slopes[S::kAhead][S::kCells];
     Carry<E> carries[S::kAhead][S::kCells];
     Word<E> dy[S::kAhead][S::kCells];
@@ -37,29 +38,28 @@ struct Backward {
   }
 
   __device__ static void Run(const Sweep& sweep, const Teams& teams, char* shared) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Seat<S>::Cell();
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(Seat<S>::Cell());
     const int row = cell / (2 * S::kUnits) * 2 + cell % 2, column = cell / 2 % S::kUnits;
     const bool gated = IsGated(sweep.cell);
-    const Seat<S> seat(sweep, teams, row, column);
-    Tile* const tiles = reinterpret_cast<Tile*>(shared + teams.tiles * Mail::kInboxBytes);
-    auto time = [&](int n) { return seat.reverse ? n : seat.steps - 1 - n; };
+    Seat<S> seat(sweep, teams, row, column, /*backward=*/true);
+    Tile* const tiles = reinterpret_cast<Tile*>(shared + S::kTiles * Mail::kInboxBytes);
 
-    auto fetch = [&](int n) {
+    auto fetch = [&](int n, int ahead) {
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (const int t = time(n); unsigned(t) < unsigned(seat.length[slot])) {
+        if (seat.IsLive(slot, ahead)) {
           Tile& tile = tiles[seat.Tile(slot)];
-          const int ahead = n & (S::kAhead - 1);
-          const int64_t at = seat.InSequence(slot, t);
-          PrefetchElement<E>(tile.dy[ahead][cell], sweep.in, at);
-          tile.slopes[ahead][cell].Fetch(gated, sweep.slopes, at);
-          if (gated) Prefetch(tile.carries[ahead][cell], static_cast<const Carry<E>*>(sweep.carries) + at);
-          if (sweep.clear) Prefetch(tile.clear[ahead][cell], sweep.clear + seat.InSteps(slot, t));
+          const int ring = n & (S::kAhead - 1);
+          const int64_t at = seat.InSequence(slot, ahead);
+          PrefetchElement<E>(tile.dy[ring][cell], sweep.in, at);
+          tile.slopes[ring][cell].Fetch(gated, sweep.slopes, at);
+          if (gated) Prefetch(tile.carries[ring][cell], static_cast<const Carry<E>*>(sweep.carries) + at);
+          if (sweep.clear) Prefetch(tile.clear[ring][cell], sweep.clear + seat.InSteps(slot, ahead));
         }
       }
       __pipeline_commit();
     };
-    for (int n = 0; n < S::kAhead; ++n) fetch(n);
+    for (int n = 0; n < S::kAhead; ++n) fetch(n, n);
 
     auto band_unit = [&](int band) { return (band * kWarps + warp) * 16 + lane / 4 * 2; };  // The first of two.
     Fragment<E> weights[kBands][kChunks];
@@ -74,8 +74,11 @@ struct Backward {
       dc[slot] = seat.IsReal(slot) && sweep.c0 ? sweep.c0[seat.InState(slot)] : 0;
     }
 
-    const Mail mail(shared, teams, seat.tiles, MessageBytes(gridDim.x), kSameMessageForAll);
-    const int own_part = PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(float);
+    const Mail mail(shared, teams, MessageBytes(gridDim.x), kSameMessageForAll);
+    const int own_part = Pin(PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(float));
+    const int own_factor = Pin(FactorOffset(row, column * sizeof(Pack<E, 4>))), first_factor = Pin(lane);
+    const int first_owner = Pin(band_unit(0) / S::kUnits);
+    const int part_to = Pin(blockIdx.x * kPartBytes + PieceOffset(band_unit(0) % S::kUnits / 2, lane % 4));
     auto gather = [&](int n, int slot) {
       const float* parts = reinterpret_cast<const float*>(mail.Inbox(n, seat.Tile(slot)) + own_part);
       float sums[4];
@@ -87,65 +90,63 @@ struct Backward {
     };
 
     for (int n = 0; n < seat.steps; ++n) {
-      const int t = time(n), buffer = n & (S::kBuffers - 1);
+      const int buffer = n & (kBuffers - 1);
       __pipeline_wait_prior(S::kAhead - 1);
       Slopes slopes[S::kSlots];
       bool clear[S::kSlots];
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (!seat.IsUsed(slot)) break;
         const Tile& tile = tiles[seat.Tile(slot)];
-        const int ahead = n & (S::kAhead - 1);
-        const Carry<E> carry = tile.carries[ahead][cell];
-        slopes[slot] = {tile.slopes[ahead][cell].Read(gated, seat.unit), gated ? float(carry.at[0]) : 1,
+        const int ring = n & (S::kAhead - 1);
+        const Carry<E> carry = tile.carries[ring][cell];
+        slopes[slot] = {tile.slopes[ring][cell].Read(gated, seat.unit), gated ? float(carry.at[0]) : 1,
                         gated ? float(carry.at[1]) : 1};
-        clear[slot] = sweep.clear && tile.clear[ahead][cell];
-        if (t < seat.length[slot]) dh[slot] += ElementOf<E>(tile.dy[ahead][cell], seat.unit);
+        clear[slot] = sweep.clear && tile.clear[ring][cell];
+        if (seat.IsLive(slot)) dh[slot] += ElementOf<E>(tile.dy[ring][cell], seat.unit);
       }
 
       if (n > 0) mail.Receive(n - 1);
       float4 dgates[S::kSlots];
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (!seat.IsUsed(slot)) break;
-        const bool live = t < seat.length[slot];
+        const bool live = seat.IsLive(slot);
         const float to_h = n > 0 ? dh[slot] + gather(n - 1, slot) : dh[slot];
         const float to_c = fmaf(to_h, slopes[slot].to_memory, dc[slot]), to_last = sweep.c0 ? to_h : to_c;
         const float4 s = slopes[slot].gates;
         dgates[slot] = live ? float4{to_c * s.x, to_c * s.y, to_c * s.z, to_last * s.w} : float4{};
         const float4 d = clear[slot] ? float4{} : dgates[slot];
         char* factors = reinterpret_cast<char*>(tiles[seat.Tile(slot)].factors[buffer]);
-        *reinterpret_cast<Pack<E, 4>*>(factors + FactorOffset(row, column * sizeof(Pack<E, 4>))) = {
-            {Factor<E>(d.x), Factor<E>(d.y), Factor<E>(d.z), Factor<E>(d.w)}};
+        if (seat.HasCells())
+          *reinterpret_cast<Pack<E, 4>*>(factors + own_factor) = {
+              {Factor<E>(d.x), Factor<E>(d.y), Factor<E>(d.z), Factor<E>(d.w)}};
         dh[slot] = live ? 0 : to_h;
         if (live) dc[slot] = clear[slot] ? 0 : fmaf(-to_c, slopes[slot].forgotten, to_c);
       }
       __syncthreads();
 
-#pragma unroll 1
-      for (int tile = 0; tile < seat.tiles; ++tile) {
-        float4 sums[kBands][2] = {};
 #pragma unroll
-        for (int k = 0; k < kChunks; ++k) {
-          const uint4 factor = tiles[tile].factors[buffer][k * 32 + lane];
+      for (int tile = 0; tile < S::kTiles; ++tile) {
+        uint4 factors[kChunks];
 #pragma unroll
-          for (int band = 0; band < kBands; ++band) weights[band][k].MultiplyAdd(factor, sums[band]);
-        }
+        for (int k = 0; k < kChunks; ++k) factors[k] = tiles[tile].factors[buffer][k * 32 + first_factor];
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
-          const int unit = band_unit(band), owner = unit / S::kUnits;
-          const int offset = blockIdx.x * kPartBytes + PieceOffset(unit % S::kUnits / 2, lane % 4);
-          const float4 part = sums[band][0] + sums[band][1];
-          if (owner < gridDim.x) mail.Send(n, tile, owner, offset, reinterpret_cast<const uint4&>(part));
+          float4 sums[2] = {};
+#pragma unroll
+          for (int k = 0; k < kChunks; ++k) weights[band][k].MultiplyAdd(factors[k], sums);
+          const int owner = first_owner + band * kWarps * 16 / S::kUnits;
+          const float4 part = sums[0] + sums[1];
+          mail.Send(n, tile, owner, part_to, reinterpret_cast<const uint4&>(part));
         }
       }
       mail.Publish(n);
 
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (seat.IsReal(slot)) Gates<E>::Store(gated, sweep.out, seat.InSequence(slot, t), dgates[slot]);
+        if (seat.IsReal(slot)) Gates<E>::Store(gated, sweep.out, seat.InSequence(slot), dgates[slot]);
       }
-      fetch(n + S::kAhead);
+      fetch(n, S::kAhead);
+      seat.Advance();
     }
 
     if (seat.steps > 0) mail.Receive(seat.steps - 1);
@@ -156,7 +157,7 @@ struct Backward {
       sweep.h1[seat.InState(slot)] = sweep.c1 ? to_h : to_h + dc[slot];
       if (sweep.c1) sweep.c1[seat.InState(slot)] = dc[slot];
 #pragma unroll 1
-      for (int t = seat.steps; t < sweep.steps; ++t) Gates<E>::Store(gated, sweep.out, seat.InSequence(slot, t), {});
+      for (int t = seat.steps; t < sweep.steps; ++t) Gates<E>::Store(gated, sweep.out, seat.InSequenceAt(slot, t), {});
     }
   }
 

@@ -13,6 +13,17 @@ namespace jax_cudnn::rnn {
 
 __host__ __device__ inline bool IsGated(Cell cell) { return cell == Cell::kLstm || cell == Cell::kGru; }
 
+// Calls `body` with the cell as a constant, so that its loops have no branches. Both plain RNNs share one body.
+__device__ void WithCell(Cell cell, auto body) {
+  if (cell == Cell::kLstm) {
+    body(Cell::kLstm);
+  } else if (cell == Cell::kGru) {
+    body(Cell::kGru);
+  } else {
+    body(cell == Cell::kTanh ? Cell::kTanh : Cell::kRelu);
+  }
+}
+
 struct Slopes {
   float4 gates;
   float to_memory;

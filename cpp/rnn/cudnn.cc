@@ -144,6 +144,8 @@ class Layer {
 
   // Asks cuDNN where each gate goes, and joins the gates that it keeps together.
   ffi::Error LocateWeights(const Weights& weights) {
+    TensorDescriptor unread;
+    RETURN_IF_ERROR(unread.Create());
     for (int array = kWih; array <= kWhr && weights[array].element_count(); ++array) {
       const int parts = array == kWhr ? 1 : gates_;
       const int first_id = array == kWhr ? 2 * gates_ : array == kWhh || array == kBhh ? gates_ : 0;
@@ -151,7 +153,7 @@ class Layer {
       for (int part = 0; part < directions_ * parts; ++part) {
         void *matrix, *bias;
         RETURN_IF_ERROR(cudnnGetRNNWeightParams(handle_, rnn_, part / parts, weight_bytes_, weights_,
-                                                first_id + part % parts, nullptr, &matrix, nullptr, &bias));
+                                                first_id + part % parts, unread, &matrix, unread, &bias));
         char* packed = static_cast<char*>(array == kBih || array == kBhh ? bias : matrix);
         if (part > 0 && spans_.back().packed + spans_.back().bytes == packed) {
           spans_.back().bytes += bytes;

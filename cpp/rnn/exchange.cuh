@@ -1,9 +1,9 @@
 // The two ways in which a team's blocks trade one message a step.
 //
 // Message n of each tile has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one
-// block) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the whole message. Two buffers
-// are enough, since no block can send message n + 2 before every block has sent n + 1, and so has read n.
-// The inbox beyond `bytes` stays zero.
+// block, if there is such a one) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the
+// whole message. Two buffers are enough, since no block can send message n + 2 before every block has sent n + 1, and
+// so has read n. The inbox beyond `bytes` stays zero.
 #pragma once
 
 #include "rnn/team.cuh"
@@ -18,16 +18,16 @@ __device__ inline void ZeroShared(char* memory, int bytes) {
 
 // A team is a thread block cluster, which the hardware schedules as a whole. Pieces go straight into the receiver's
 // shared memory, where a barrier counts their bytes.
-template <int kCapacity>
+template <int kTiles, int kCapacity>
 class ClusterExchange {
  public:
   static constexpr int kInboxBytes = 2 * kCapacity;  // of a tile
 
-  __device__ ClusterExchange(char* inbox, const Teams&, int tiles, int bytes, bool)
-      : inbox_(inbox), inbox_address_(__cvta_generic_to_shared(inbox)), total_bytes_(tiles * bytes) {
+  __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
+      : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), total_bytes_(kTiles * bytes) {
     __shared__ uint64_t barriers[2];
-    barriers_ = __cvta_generic_to_shared(barriers);
-    ZeroShared(inbox, tiles * kInboxBytes);
+    barriers_ = Pin(__cvta_generic_to_shared(barriers));
+    ZeroShared(inbox, kTiles * kInboxBytes);
     if (threadIdx.x < 2) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x)) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     Sync();
@@ -36,19 +36,19 @@ class ClusterExchange {
   __device__ ~ClusterExchange() { Sync(); }
 
   __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
-                     In(block, inbox_address_ + Place(n, tile) + offset)),
-                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(In(block, Barrier(n)))
+    if (block >= gridDim.x) return;
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
+                 :
+                 : "r"(In(block, inbox_address_ + Place(n, tile) + offset)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+                   "r"(In(block, Barrier(n)))
                  : "memory");
   }
 
-  // kCopies lanes hold the same piece and share the sending; this one is number `copy`.
+  // kCopies threads hold the same piece and share the sending; this one is number `copy`.
   template <int kCopies, int kMaxBlocks>
   __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
 #pragma unroll
-    for (int first = 0; first < kMaxBlocks; first += kCopies) {
-      if (first + copy < gridDim.x) Send(n, tile, first + copy, offset, v);
-    }
+    for (int first = 0; first < kMaxBlocks; first += kCopies) Send(n, tile, first + copy, offset, v);
   }
 
   __device__ void Publish(int n) const {
@@ -82,23 +82,23 @@ class ClusterExchange {
 
 // A team is a row of a cooperative grid, whose blocks the driver makes resident all at once or not at all, so waiting
 // for them cannot hang. Pieces go through the L2 cache, and a counter says how many blocks have published.
-template <int kCapacity>
+template <int kTiles, int kCapacity>
 class GridExchange {
  public:
   static constexpr int kInboxBytes = kCapacity;
 
   // A team's global memory is [2 buffers][receivers][tiles][bytes], with one receiver if all get the same message.
-  __device__ GridExchange(char* inbox, const Teams& teams, int tiles, int bytes, bool same_for_all)
-      : inbox_(inbox), tiles_(tiles), bytes_(bytes), receiver_bytes_(teams.tiles * bytes) {
+  __device__ GridExchange(char* inbox, const Teams& teams, int bytes, bool same_for_all)
+      : inbox_(inbox), bytes_(bytes), receiver_bytes_(kTiles * bytes) {
     buffer_bytes_ = receiver_bytes_ * (same_for_all ? 1 : gridDim.x);
     own_ = same_for_all ? 0 : blockIdx.x;
     messages_ = teams.messages + size_t{2} * buffer_bytes_ * blockIdx.y;
     counter_ = teams.counters + blockIdx.y * (kCounterBytes / sizeof(unsigned));
-    ZeroShared(inbox, tiles * kInboxBytes);
+    ZeroShared(inbox, kTiles * kInboxBytes);
   }
 
   __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
-    __stcg(reinterpret_cast<uint4*>(Place(n, tile, block) + offset), v);
+    if (block < gridDim.x) __stcg(reinterpret_cast<uint4*>(Place(n, tile, block) + offset), v);
   }
 
   template <int kCopies, int kMaxBlocks>
@@ -119,7 +119,7 @@ class GridExchange {
       } while (published < (n + 1u) * gridDim.x);
     }
     __syncthreads();
-    for (int tile = 0; tile < tiles_; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       const char* source = Place(n, tile, own_);
       const uint32_t target = __cvta_generic_to_shared(Inbox(n, tile));
 #pragma unroll
@@ -142,10 +142,11 @@ class GridExchange {
 
   char *inbox_, *messages_;
   unsigned* counter_;
-  int tiles_, bytes_, receiver_bytes_, buffer_bytes_, own_;
+  int bytes_, receiver_bytes_, buffer_bytes_, own_;
 };
 
 template <typename S, int kCapacity>
-using Exchange = std::conditional_t<S::kClustered, ClusterExchange<kCapacity>, GridExchange<kCapacity>>;
+using Exchange =
+    std::conditional_t<S::kClustered, ClusterExchange<S::kTiles, kCapacity>, GridExchange<S::kTiles, kCapacity>>;
 
 }  // namespace jax_cudnn::rnn

@@ -2,7 +2,8 @@
 //
 // A step's message is all of h. Each warp multiplies one slice of it by the four gates of 8 units, so a block reads
 // the message only a few times. After one barrier each thread sums the slices for one unit of one row, advances the
-// cell, and its warp broadcasts the new h. Outputs are stored, and inputs fetched, while that message travels.
+// cell, and after another the block broadcasts its new h. Outputs are stored, and inputs fetched, while that message
+// travels.
 //
 // Nothing is read past a row's length. There y is zero, and the residuals are left as they were.
 #pragma once
@@ -19,37 +20,37 @@ struct Forward {
   static constexpr int kUnitGroups = S::kUnits / 8, kSlices = kWarps / kUnitGroups;
   static constexpr int kChunks = S::kRowBytes / kChunkBytes / kSlices;  // of a warp
   static constexpr int kPiece = 16 / sizeof(E);                         // elements
+  static constexpr int kPitch = S::kUnits + 1;  // of the sums' rows, padded against bank conflicts
 
   struct Tile {
-    float4 sums[S::kBuffers][kSlices][kTileRows][S::kUnits + 1];  // Padded against bank conflicts.
+    float4 sums[kSlices * kTileRows * kPitch];
     Gates<E> projections[S::kAhead][S::kCells];
     int clear[S::kAhead][S::kCells];
-    alignas(16) E outbox[S::kBuffers][S::kCells];
+    alignas(16) E outbox[S::kCells];
   };
 
   __host__ __device__ static int MessageBytes(int blocks) { return blocks * S::kCells * sizeof(E); }
 
   __device__ static void Run(const Sweep& sweep, const Teams& teams, char* shared) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Seat<S>::Cell();
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(Seat<S>::Cell());
     const int row = cell / S::kUnits, column = cell % S::kUnits;
     const int slice = warp / kUnitGroups, warp_unit = warp % kUnitGroups * 8 + lane / 4;
     const bool gated = IsGated(sweep.cell);
-    const Seat<S> seat(sweep, teams, row, column);
-    Tile* const tiles = reinterpret_cast<Tile*>(shared + teams.tiles * Mail::kInboxBytes);
-    auto time = [&](int n) { return seat.reverse ? seat.steps - 1 - n : n; };
+    Seat<S> seat(sweep, teams, row, column, /*backward=*/false);
+    Tile* const tiles = reinterpret_cast<Tile*>(shared + S::kTiles * Mail::kInboxBytes);
 
-    auto fetch = [&](int n) {
+    auto fetch = [&](int n, int ahead) {
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (const int t = time(n); unsigned(t) < unsigned(seat.length[slot])) {
+        if (seat.IsLive(slot, ahead)) {
           Tile& tile = tiles[seat.Tile(slot)];
-          tile.projections[n & (S::kAhead - 1)][cell].Fetch(gated, sweep.in, seat.InSequence(slot, t));
-          if (sweep.clear) Prefetch(tile.clear[n & (S::kAhead - 1)][cell], sweep.clear + seat.InSteps(slot, t));
+          tile.projections[n & (S::kAhead - 1)][cell].Fetch(gated, sweep.in, seat.InSequence(slot, ahead));
+          if (sweep.clear) Prefetch(tile.clear[n & (S::kAhead - 1)][cell], sweep.clear + seat.InSteps(slot, ahead));
         }
       }
       __pipeline_commit();
     };
-    for (int n = 0; n < S::kAhead; ++n) fetch(n);
+    for (int n = 0; n < S::kAhead; ++n) fetch(n, n);
 
     Fragment<E> weights[kChunks][2];
     LoadWeights(sweep, seat.weight_set, blockIdx.x * S::kUnits + warp_unit, slice, weights);
@@ -62,43 +63,45 @@ struct Forward {
       c[slot] = seat.IsReal(slot) && sweep.c0 ? sweep.c0[seat.InState(slot)] : h[slot];
     }
 
-    const Mail mail(shared, teams, seat.tiles, MessageBytes(gridDim.x), kSameMessageForAll);
-    constexpr int kPieces = 32 / kPiece;  // of a warp
-    const int piece = cell - lane + lane % kPieces * kPiece;
-    const int piece_offset = FactorOffset(piece / S::kUnits, (blockIdx.x * S::kUnits + piece % S::kUnits) * sizeof(E));
-    auto broadcast = [&](int n, int slot) {
-      E* outbox = tiles[seat.Tile(slot)].outbox[n & (S::kBuffers - 1)];
-      outbox[cell] = Factor<E>(h[slot]);
-      __syncwarp();
-      const uint4 value = *reinterpret_cast<const uint4*>(outbox + piece);
-      mail.template Broadcast<kPiece, S::kDepth / S::kUnits>(n, seat.Tile(slot), lane / kPieces, piece_offset, value);
-    };
-    if (seat.steps > 0) {
+    const Mail mail(shared, teams, MessageBytes(gridDim.x), kSameMessageForAll);
+    // Pieces are numbered in the message's order, so that a warp sends one unbroken stretch to one block.
+    constexpr int kPieces = S::kCells / kPiece, kAcross = std::min(S::kUnits / kPiece, kChunkBytes / 16);
+    const int piece = threadIdx.x % kPieces, piece_row = piece / kAcross % kTileRows;
+    const int piece_column = (piece / (kAcross * kTileRows) * kAcross + piece % kAcross) * kPiece;
+    const int piece_from = Pin(piece_row * S::kUnits + piece_column), copy = Pin(threadIdx.x / kPieces);
+    const int piece_to = Pin(FactorOffset(piece_row, (blockIdx.x * S::kUnits + piece_column) * sizeof(E)));
+    auto broadcast = [&](int n) {
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (seat.IsUsed(slot)) broadcast(0, slot);
+        if (seat.HasCells()) tiles[seat.Tile(slot)].outbox[cell] = Factor<E>(h[slot]);
       }
-      mail.Publish(0);
-    }
+      __syncthreads();
+#pragma unroll
+      for (int tile = 0; tile < S::kTiles; ++tile) {
+        const uint4 v = *reinterpret_cast<const uint4*>(&tiles[tile].outbox[piece_from]);
+        mail.template Broadcast<kThreads / kPieces, S::kDepth / S::kUnits>(n, tile, copy, piece_to, v);
+      }
+      mail.Publish(n);
+    };
+    if (seat.steps > 0) broadcast(0);
 
+    const int first_factor = Pin(slice * kChunks * 32 + lane), sum_from = Pin(row * kPitch + column);
+    const int sum_to = Pin((slice * kTileRows + lane % 4 * 2) * kPitch + warp_unit);
     for (int n = 0; n < seat.steps; ++n) {
-      const int t = time(n), buffer = n & (S::kBuffers - 1);
-      const bool has_next = n + 1 < seat.steps;
       __pipeline_wait_prior(S::kAhead - 1);
       float4 from_x[S::kSlots];
       bool clear[S::kSlots];
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (!seat.IsUsed(slot)) break;
         const Tile& tile = tiles[seat.Tile(slot)];
         from_x[slot] = bias + tile.projections[n & (S::kAhead - 1)][cell].Read(gated, seat.unit);
         clear[slot] = sweep.clear && tile.clear[n & (S::kAhead - 1)][cell];
       }
 
       mail.Receive(n);
-#pragma unroll 1
-      for (int tile = 0; tile < seat.tiles; ++tile) {
-        const uint4* factors = reinterpret_cast<const uint4*>(mail.Inbox(n, tile)) + slice * kChunks * 32 + lane;
+#pragma unroll
+      for (int tile = 0; tile < S::kTiles; ++tile) {
+        const uint4* factors = reinterpret_cast<const uint4*>(mail.Inbox(n, tile)) + first_factor;
         float4 sums[2][2] = {};
 #pragma unroll
         for (int k = 0; k < kChunks; ++k) {
@@ -107,36 +110,43 @@ struct Forward {
           weights[k][1].MultiplyAdd(factor, sums[1]);
         }
         const float4 low = sums[0][0] + sums[0][1], high = sums[1][0] + sums[1][1];
-        tiles[tile].sums[buffer][slice][lane % 4 * 2][warp_unit] = {low.x, low.z, high.x, high.z};
-        tiles[tile].sums[buffer][slice][lane % 4 * 2 + 1][warp_unit] = {low.y, low.w, high.y, high.w};
+        tiles[tile].sums[sum_to] = {low.x, low.z, high.x, high.z};
+        tiles[tile].sums[sum_to + kPitch] = {low.y, low.w, high.y, high.w};
       }
       __syncthreads();
 
       Step<E> steps[S::kSlots];
+      WithCell(sweep.cell, [&](Cell kind) {
 #pragma unroll
-      for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (!seat.IsUsed(slot)) break;
-        float4 gates = from_x[slot];
+        for (int slot = 0; slot < S::kSlots; ++slot) {
+          float4 gates = from_x[slot];
 #pragma unroll
-        for (int s = 0; s < kSlices; ++s) gates = gates + tiles[seat.Tile(slot)].sums[buffer][s][row][column];
-        steps[slot].Advance(sweep.cell, clear[slot] ? from_x[slot] : gates, clear[slot] ? 0 : c[slot], sweep.clip);
-        if (t < seat.length[slot]) h[slot] = steps[slot].h, c[slot] = steps[slot].c;
-        if (has_next) broadcast(n + 1, slot);
-      }
-      if (has_next) mail.Publish(n + 1);
+          for (int s = 0; s < kSlices; ++s)
+            gates = gates + tiles[seat.Tile(slot)].sums[sum_from + s * kTileRows * kPitch];
+          steps[slot].Advance(kind, clear[slot] ? from_x[slot] : gates, clear[slot] ? 0 : c[slot], sweep.clip);
+          if (seat.IsLive(slot)) h[slot] = steps[slot].h, c[slot] = steps[slot].c;
+        }
+      });
+      if (n + 1 < seat.steps) broadcast(n + 1);
 
 #pragma unroll
       for (int slot = 0; slot < S::kSlots; ++slot) {
-        if (!seat.IsReal(slot)) break;
-        const int64_t at = seat.InSequence(slot, t);
-        static_cast<E*>(sweep.out)[at] = E(t < seat.length[slot] ? h[slot] : 0);
-        if (sweep.slopes && t < seat.length[slot]) {
-          const Slopes slopes = steps[slot].Differentiate(sweep.cell, sweep.clip);
-          Gates<E>::Store(gated, sweep.slopes, at, slopes.gates);
-          if (gated) static_cast<Carry<E>*>(sweep.carries)[at] = {{slopes.to_memory, slopes.forgotten}};
-        }
+        if (seat.IsReal(slot)) static_cast<E*>(sweep.out)[seat.InSequence(slot)] = E(seat.IsLive(slot) ? h[slot] : 0);
       }
-      fetch(n + S::kAhead);
+      if (sweep.slopes) {
+        WithCell(sweep.cell, [&](Cell kind) {
+#pragma unroll
+          for (int slot = 0; slot < S::kSlots; ++slot) {
+            const Slopes slopes = steps[slot].Differentiate(kind, sweep.clip);
+            const Carry<E> carry{{slopes.to_memory, slopes.forgotten}};
+            const int64_t at = seat.InSequence(slot);
+            if (seat.IsLive(slot)) Gates<E>::Store(IsGated(kind), sweep.slopes, at, slopes.gates);
+            if (seat.IsLive(slot) && IsGated(kind)) static_cast<Carry<E>*>(sweep.carries)[at] = carry;
+          }
+        });
+      }
+      fetch(n, S::kAhead);
+      seat.Advance();
     }
 
 #pragma unroll
@@ -145,7 +155,7 @@ struct Forward {
       sweep.h1[seat.InState(slot)] = h[slot];
       if (sweep.c1) sweep.c1[seat.InState(slot)] = c[slot];
 #pragma unroll 1
-      for (int t = seat.steps; t < sweep.steps; ++t) static_cast<E*>(sweep.out)[seat.InSequence(slot, t)] = E(0.f);
+      for (int t = seat.steps; t < sweep.steps; ++t) static_cast<E*>(sweep.out)[seat.InSequenceAt(slot, t)] = E(0.f);
     }
   }
 

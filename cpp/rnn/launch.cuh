@@ -27,17 +27,17 @@ __global__ __launch_bounds__(kThreads,
 // A kernel, with the sizes that launching it takes.
 struct Variant {
   void (*kernel)(Sweep, Teams);
-  int blocks;            // of a team
-  size_t shared_bytes;   // of a block, for each tile
-  size_t message_bytes;  // of a team in global memory, for each tile
+  int tiles, blocks;     // of a team
+  size_t shared_bytes;   // of a block
+  size_t message_bytes;  // of a team in global memory
 };
 
 template <template <typename> class Pass, typename S>
 Variant MakeVariant(int hidden) {
   using P = Pass<S>;
   const int blocks = S::Blocks(hidden);
-  return {SweepKernel<Pass, S>, blocks, P::Mail::kInboxBytes + sizeof(typename P::Tile),
-          size_t{2} * P::MessageBytes(blocks) * (P::kSameMessageForAll ? 1 : blocks)};
+  return {SweepKernel<Pass, S>, S::kTiles, blocks, S::kTiles * (P::Mail::kInboxBytes + sizeof(typename P::Tile)),
+          size_t{2} * S::kTiles * P::MessageBytes(blocks) * (P::kSameMessageForAll ? 1 : blocks)};
 }
 
 // The variant with the first of the depths that holds `hidden`; it has no kernel if none does.
@@ -50,21 +50,16 @@ Variant FirstThatFits(int hidden, bool backward) {
 }
 
 template <typename E, int kTiles>
-Variant ClusterVariant(int hidden, bool backward) {
+Variant PickVariant(int hidden, const Launch& launch) {
+  if (!launch.clustered) return FirstThatFits<E, kTiles, false, 256, 512, 1024>(hidden, launch.backward);
   if constexpr (kIsWide<E>) {
-    return FirstThatFits<E, kTiles, true, 128, 256>(hidden, backward);
+    return FirstThatFits<E, kTiles, true, 128, 256>(hidden, launch.backward);
   } else {
-    return FirstThatFits<E, kTiles, true, 128, 256, 384, 512>(hidden, backward);
+    return FirstThatFits<E, kTiles, true, 128, 256, 384, 512>(hidden, launch.backward);
   }
 }
 
-template <typename E>
-Variant PickVariant(int hidden, const Launch& launch, int tiles) {
-  if (!launch.clustered) return FirstThatFits<E, kMaxTiles, false, 256, 512, 1024>(hidden, launch.backward);
-  return (tiles == 1 ? ClusterVariant<E, 1> : ClusterVariant<E, kMaxTiles>)(hidden, launch.backward);
-}
-
-inline cudaLaunchConfig_t Configure(const Variant& variant, const Launch& launch, int tiles, unsigned teams,
+inline cudaLaunchConfig_t Configure(const Variant& variant, const Launch& launch, unsigned teams,
                                     cudaLaunchAttribute& attribute) {
   const unsigned blocks = variant.blocks;
   if (launch.clustered) {
@@ -74,11 +69,11 @@ inline cudaLaunchConfig_t Configure(const Variant& variant, const Launch& launch
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   }
-  return {{blocks, teams}, kThreads, tiles * variant.shared_bytes, launch.stream, &attribute, 1};
+  return {{blocks, teams}, kThreads, variant.shared_bytes, launch.stream, &attribute, 1};
 }
 
 // How many teams the current device holds at once: 0 if it cannot run this variant. Also readies the kernel.
-inline int QueryResidentTeams(const Variant& variant, const Launch& launch, int tiles, int device) {
+inline int QueryResidentTeams(const Variant& variant, const Launch& launch, int device) {
   constexpr int kStaticSharedBytes = 16;
   int shared_limit = 0, multiprocessors = 0, has_clusters = 0, count = 0;
   cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
@@ -86,7 +81,7 @@ inline int QueryResidentTeams(const Variant& variant, const Launch& launch, int 
   cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device);
   shared_limit -= kStaticSharedBytes;
   cudaLaunchAttribute attribute;
-  const cudaLaunchConfig_t config = Configure(variant, launch, tiles, 1, attribute);
+  const cudaLaunchConfig_t config = Configure(variant, launch, 1, attribute);
   if (int(config.dynamicSmemBytes) > shared_limit || launch.clustered > has_clusters) return 0;
   cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit);
   if (launch.clustered) {
@@ -100,14 +95,14 @@ inline int QueryResidentTeams(const Variant& variant, const Launch& launch, int 
 }
 
 // How many teams one wave holds.
-inline int WaveTeams(const Variant& variant, const Launch& launch, int tiles, int device) {
+inline int WaveTeams(const Variant& variant, const Launch& launch, int device) {
   static std::mutex mutex;
-  static std::map<std::tuple<void*, int, int, int>, int> known;
+  static std::map<std::tuple<void*, int, int>, int> known;
   const std::lock_guard lock(mutex);
-  int& resident = known[{reinterpret_cast<void*>(variant.kernel), variant.blocks, tiles, device}];
-  if (!resident) resident = QueryResidentTeams(variant, launch, tiles, device);
+  int& resident = known[{reinterpret_cast<void*>(variant.kernel), variant.blocks, device}];
+  if (!resident) resident = QueryResidentTeams(variant, launch, device);
   if (launch.clustered) return resident;
-  return std::min<size_t>(resident, launch.workspace_bytes / (tiles * variant.message_bytes + kCounterBytes));
+  return std::min<size_t>(resident, launch.workspace_bytes / (variant.message_bytes + kCounterBytes));
 }
 
 template <typename E>
@@ -121,31 +116,30 @@ cudaError_t LaunchTeams(const Sweep& sweep, const Launch& launch) {
 
   // More tiles make a step longer, but by less than another wave of teams would.
   constexpr int kStepCost = 1;  // In units of what a tile adds.
-  int tiles = 0, wave = 0;
-  int64_t best = INT64_MAX;
-  for (int candidate = 1; candidate <= kMaxTiles; ++candidate) {
-    const Variant variant = PickVariant<E>(sweep.hidden, launch, candidate);
-    const int fits = variant.kernel ? WaveTeams(variant, launch, candidate, device) : 0;
-    if (!fits || (launch.tiles && launch.tiles != candidate)) continue;
-    const int64_t cost = (team_count(candidate) + fits - 1) / fits * (kStepCost + candidate);
-    if (cost < best) best = cost, tiles = candidate, wave = fits;
+  Variant variant{};
+  int64_t wave = 0, best = INT64_MAX;
+  for (auto pick : {PickVariant<E, 1>, PickVariant<E, 2>, PickVariant<E, 4>}) {
+    const Variant candidate = pick(sweep.hidden, launch);
+    const int fits = candidate.kernel ? WaveTeams(candidate, launch, device) : 0;
+    if (!fits || (launch.tiles && launch.tiles != candidate.tiles)) continue;
+    const int64_t cost = (team_count(candidate.tiles) + fits - 1) / fits * (kStepCost + candidate.tiles);
+    if (cost < best) best = cost, variant = candidate, wave = fits;
   }
-  if (!tiles) return cudaErrorNotSupported;
+  if (!wave) return cudaErrorNotSupported;
 
   // The hardware queues clusters itself; cooperative grids go one wave at a time.
   constexpr int kMaxGridY = 65535;
-  const Variant variant = PickVariant<E>(sweep.hidden, launch, tiles);
-  const int64_t count = team_count(tiles), per_launch = launch.clustered ? kMaxGridY : wave;
+  const int64_t count = team_count(variant.tiles), per_launch = launch.clustered ? kMaxGridY : wave;
   for (int64_t first = 0; first < count; first += per_launch) {
     const int size = std::min(per_launch, count - first);
-    Teams teams{int(first), tiles};
+    Teams teams{int(first)};
     if (!launch.clustered) {
       teams.counters = static_cast<unsigned*>(launch.workspace);
       teams.messages = static_cast<char*>(launch.workspace) + size * kCounterBytes;
       if (cudaError_t error = cudaMemsetAsync(teams.counters, 0, size * kCounterBytes, launch.stream)) return error;
     }
     cudaLaunchAttribute attribute;
-    const cudaLaunchConfig_t config = Configure(variant, launch, tiles, size, attribute);
+    const cudaLaunchConfig_t config = Configure(variant, launch, size, attribute);
     if (cudaError_t error = cudaLaunchKernelEx(&config, variant.kernel, sweep, teams)) return error;
   }
   return cudaSuccess;
