@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from measure import Row, check, jax, time_jax, time_torch, torch
 
 import jax_cudnn as jc
@@ -30,7 +31,10 @@ def expanded(x: Any, means: Any = None, *, size: int, axes: tuple[int, ...]) -> 
     wide = x.astype(jnp.float32)
     total = box(wide * wide)
     if means is not None:
-        count = box(jnp.ones([length if i in axes else 1 for i, length in enumerate(x.shape)]))
+        count = 1.0
+        for axis in axes:
+            p = np.arange(x.shape[axis]).reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+            count = count * jnp.asarray(np.minimum(p, (size - 1) // 2) + 1 + np.minimum(p.max() - p, size // 2), "f4")
         means = means.astype(jnp.float32)
         total += means * (count * means - 2 * box(wide))
     return (wide * (OPTIONS["k"] + OPTIONS["alpha"] / size ** len(axes) * total) ** -OPTIONS["beta"]).astype(x.dtype)
@@ -79,7 +83,8 @@ def divisive(
 ) -> Row:
     ours = partial(jc.divisive_normalization, size=size, **OPTIONS)
     peer = partial(expanded, size=size, axes=tuple(range(1, len(shape) - 1)))
-    row, _ = compare(name, ours, peer, draw(3, shape, dtype), ("xla", "cudnn") if target else ())
+    named = ("xla", "cudnn") if shape[-1] >= 64 else ("xla",)  # With few channels, cuDNN takes seconds.
+    row, _ = compare(name, ours, peer, draw(3, shape, dtype), named if target else ())
     row.target = target
     return row
 

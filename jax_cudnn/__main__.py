@@ -13,15 +13,15 @@ import numpy as np
 import jax_cudnn as jc
 from jax_cudnn._core import extension
 
-_RAMP = np.float32([1, 2, 3, 4]).reshape(1, 4, 1)
+_RAMP = np.array([1, 2, 3, 4], "f").reshape(1, 4, 1)
 _LSTM = jc.CellWeights(*map(jax.numpy.array, ([[0.1], [0.2], [0.3], [0.4]], [[0.5], [-0.6], [0.7], [-0.8]], [0.3] * 4)))
-_LOGITS = np.float32([[[0, 1, 2], [2, 0, 1], [1, 2, 0]]])
-_KERNEL = np.float32([1, 10, 100]).reshape(3, 1, 1)
+_LOGITS = np.array([[[0, 1, 2], [2, 0, 1], [1, 2, 0]]], "f")
+_KERNEL = np.array([1, 10, 100], "f").reshape(3, 1, 1)
 
 # Each operation on a tiny input: the call, the input, the sum of the result, and the sum of its gradient's magnitudes.
 _CHECKS: dict[str, tuple[Callable[..., Any], Any, float, float]] = {
     "lstm": (lambda x, **how: jc.lstm(x, [_LSTM], **how)[0], _RAMP[:, :3], 1.252252, 0.361639),
-    "ctc_loss": (partial(jc.ctc_loss, labels=[[1, 2]]), _LOGITS, 3.285548, 3.384150),
+    "ctc_loss": (partial(jc.ctc_loss, labels=np.array([[1, 2]])), _LOGITS, 3.285548, 3.384150),
     "conv_transpose": (partial(jc.conv_transpose, kernel=_KERNEL, strides=2), _RAMP[:, :3], 666, 333),
     "divisive_normalization": (
         partial(jc.divisive_normalization, size=3, alpha=1, beta=1, k=1),

@@ -125,7 +125,8 @@ def from_flax(params: Any) -> CellWeights:
     arrays = {key: _array("from_flax", key, leaf) for key, leaf in given.items()}
 
     def join(layers: list[str]) -> tuple[Array, Array | None]:
-        kernels, biases = ([arrays.get(f"{layer}/{kind}") for layer in layers] for kind in ("kernel", "bias"))
+        kernels = [arrays[f"{layer}/kernel"] for layer in layers]
+        biases = [arrays.get(f"{layer}/bias") for layer in layers]
         weight = jnp.concatenate([kernel.T for kernel in kernels])
         if all(bias is None for bias in biases):
             return weight, None

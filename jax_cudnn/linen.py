@@ -107,7 +107,8 @@ class ConvTranspose(nn.ConvTranspose):
             "kernel", self.kernel_init, conv.kernel_shape(*sizes, self.transpose_kernel), self.param_dtype
         )
         bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
-        return conv.apply(self, *self.promote_dtype(inputs, conv.masked(self, kernel), bias, dtype=self.dtype))
+        arrays: Any = self.promote_dtype(inputs, conv.masked(self, kernel), bias, dtype=self.dtype)
+        return conv.apply(self, *arrays)
 
 
 class _Normalization(nn.Module):

@@ -77,6 +77,14 @@ def test_gradients_survive_a_large_offset(implementation, shape, size, rng):
 
 
 @implementations()
+@pytest.mark.parametrize("offset", [1e8, -1e8])
+def test_float64_survives_a_large_offset(implementation, offset, rng):
+    x, means, dy = draw(rng, (2, 12, 3), "float64", offset)
+    x[0, :, 0], x[0, :, 1] = offset, 0  # Two flat channels.
+    compare(x, means, dy, implementation, **STRONG)
+
+
+@implementations()
 def test_an_outlier_costs_its_neighbors_no_digits(implementation, rng):
     x, means, dy = draw(rng, (1, 30, 30, 2))
     x[0, 14, 15] = 1e6
@@ -111,6 +119,8 @@ def test_extreme_options(implementation, options, rng):
         ((3, 61, 203, 3), 9, "float32"),
         ((2, 37, 150, 70), 5, "float32"),
         ((1, 300, 1100, 1), 2, "bfloat16"),
+        ((2, 50, 140, 3), 11, "float32"),
+        ((2, 30, 60, 8), 10, "float32"),
         ((2, 50, 90, 19), 16, "float32"),
         ((2, 50, 41, 5), 18, "float32"),
         ((700, 5, 3, 2), 7, "float16"),

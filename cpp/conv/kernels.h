@@ -9,7 +9,7 @@
 
 namespace jax_cudnn::conv {
 
-// Tap w joins dy[o] to dx[o*stride + w*dilation - low]. Every such sum fits an int.
+// Tap w joins dy[o] to dx[o*stride + w*dilation - low]. Every such sum fits an int, as does the kernel's size.
 struct Axis {
   int size, out, window, stride, dilation, low;
 };
@@ -21,21 +21,13 @@ struct Params {
   int groups;
   int channels, features;  // Of dx and of dy, in one group.
   const void* dy;          // [batch, *out, groups, features]
-  const void* weights;     // As each kernel describes.
+  const void* kernel;      // [*window, channels, groups, features]
   void* dx;                // [batch, *size, groups, channels]
 };
 
-// How the phases kernel's weights are packed.
-struct Packing {
-  int taps[3];   // The window of the convolution over cells,
-  int steps[3];  // and its dilation.
-  int tiles;     // Tiles of 16 columns to a warp: 1, 2 or 4.
-  int vector;    // Columns in one store: 1 or 2 * tiles.
-  int panels;    // Warps needed for all columns.
-  int chunks;    // Pieces of 64 bytes needed for all features.
-};
+// On tensor cores, so float32 is rounded to TF32 and float64 refused. A group's features are a multiple of 16 bytes.
+cudaError_t LaunchPhases(const Params& params, cudaStream_t stream);
 
-cudaError_t LaunchPhases(const Params& params, const Packing& packing, cudaStream_t stream);
 cudaError_t LaunchDirect(const Params& params, cudaStream_t stream);
 
 }  // namespace jax_cudnn::conv

@@ -4,96 +4,144 @@
 // few places of dy, so the whole is a convolution of stride 1 whose columns are (phase, channel). These fill a tile
 // of 16 even when there are 3 channels, and no product with an inserted zero remains.
 //
-// A warp owns a panel of 16 * kTiles columns for 8 strips, each of 8 cells along x. Four lanes share a strip and
-// load it straight into mma fragments, 16 bytes each: the order of a sum's terms is free, and the weights are packed
-// to match. Neighbouring cells of a strip read overlapping places, so 11 loads serve 8 cells and 4 taps. A warp's
-// strips lie above one another, so L1 serves the taps along y. The packing also orders the columns so that a lane
-// ends with neighbouring ones, and stores them itself. There is no shared memory and no barrier.
+// Cells form strips of 8 along x, and strips are numbered along y first. A warp owns 8 strips and 16 * kTiles
+// columns; a block owns several such sets of strips and of columns. The next tap along x reads the strip's next place,
+// so 11 fragments of dy serve 8 cells and 4 taps. The next tap along y reads the next strip's places, so a few idle
+// strips end each run along y. With dilation, "next" means a step further, and the places between get other strips.
 //
-//   weights  [groups, panels, taps_z, chunks, taps_y, taps_x, tiles, 2, 32 lanes, 16 bytes], zero where padded
-//
-// A group's features must be a multiple of 16 bytes. A vector of columns must be aligned and whole within dx.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
+// For each box of up to 4 by 4 taps, a block lists the sources that it needs: places of dy, then the kernel's rows,
+// null where they are padding. It then streams them through shared memory, 64 bytes of features at a time.
+#include <algorithm>
+#include <numeric>
 
 #include "conv/indexing.cuh"
 #include "conv/kernels.h"
+#include "conv/mma.cuh"
 
 namespace jax_cudnn::conv {
 namespace {
 
-constexpr int kWarps = 4;
 constexpr int kStrips = 8;  // To a warp: the n of mma.
 constexpr int kCells = 8;   // To a strip.
+constexpr int kMostTaps = 4;
+constexpr int kChunkBytes = 64;
+constexpr int kMostStages = 4;
 
-struct Grid {
-  int64_t warps;
-  int first[3];  // The first place of dy that cell 0 reads.
-  int crop[3];   // The phases of cell 0 that lie before dx.
-  Divisor panels, groups, cells_y, strips_x, cells_z, step_x, channels, stride_x, stride_y;
+// One axis of the convolution over cells.
+struct CellAxis {
+  int taps, box;  // In all, and at a time.
+  int first;      // The first place of dy that cell 0 reads.
+  int crop;       // The phases of cell 0 that lie before dx.
+  Divisor step;   // Between the places that a cell reads.
+  Divisor count;  // Along z, of cells; along y and x, of strips that start at one offset below the step.
+  Divisor stride, dilation;
 };
 
-// Its cells are x, x + step_x, ... Past the last strip, row is not below the batch.
+struct Layout {
+  CellAxis axes[3];
+  Divisor panels, groups, channels;  // A panel is the columns of one block.
+  Divisor width, box_width;          // The places listed for a strip, and the taps of a box along x.
+  int strips, warps_across;          // Of one block.
+  int places, sources;               // In the list: of dy, and in all.
+  int stages;
+  bool vectors;  // Whether a lane's columns are neighbours, and stored at once.
+};
+
+// Its cells are x, x + step, ... Past the last strip, row is not below the batch.
 struct Strip {
   int64_t row;
   int z, y, x;
 };
 
-__device__ Strip FindStrip(const Grid& grid, int64_t index) {
-  const int y = grid.cells_y.Split(index);
-  int run = grid.strips_x.Split(index);
-  const int z = grid.cells_z.Split(index), offset = grid.step_x.Split(run);
-  return {index, z, y, run * kCells * static_cast<int>(grid.step_x.value) + offset};
+struct Column {
+  int z, y, x, channel;  // Past the last column, z is not below the stride.
+};
+
+__device__ Strip FindStrip(const Layout& layout, int64_t index) {
+  const auto& [along_z, along_y, along_x] = layout.axes;
+  int y = along_y.count.Split(index) * along_y.step.value;
+  y += along_y.step.Split(index);
+  int x = along_x.step.Split(index);
+  x += along_x.count.Split(index) * kCells * along_x.step.value;
+  const int z = along_z.count.Split(index);
+  return {index, z, y, x};
 }
 
-#define JAX_CUDNN_MMA(shape, type)                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+// mma leaves a lane with every eighth of its warp's rows. With vectors, those stand for neighbouring columns.
+template <int kTiles>
+__device__ Column FindColumn(const Layout& layout, int row) {
+  const int within = row % (16 * kTiles);
+  int index = layout.vectors ? row - within + within % 8 * 2 * kTiles + within / 8 : row;
+  const int channel = layout.channels.Split(index);
+  const int x = layout.axes[2].stride.Split(index), y = layout.axes[1].stride.Split(index);
+  return {index, y, x, channel};
+}
 
-// All three shapes sum over 32 bytes, and spread their 32-bit words over the lanes alike.
-template <typename T>
-__device__ void MultiplyAdd(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
-  if constexpr (std::is_same_v<T, float>) {
-    JAX_CUDNN_MMA("m16n8k8", "tf32");
-  } else if constexpr (std::is_same_v<T, __half>) {
-    JAX_CUDNN_MMA("m16n8k16", "f16");
-  } else {
-    JAX_CUDNN_MMA("m16n8k16", "bf16");
+// The index in the window that joins a phase to a tap, or -1. Taps run forward over dy, so backward over the window.
+__device__ int FindInWindow(const Axis& axis, const CellAxis& cells, int tap, int phase) {
+  int w = (cells.taps - 1 - tap) * cells.step.value * axis.stride + phase;
+  return tap < cells.taps && cells.dilation.Split(w) == 0 && w < axis.window ? w : -1;
+}
+
+// Lists the sources of the box of taps that starts at `tap`: [strips, width], then [taps_y, taps_x, columns].
+template <typename T, int kTiles>
+__device__ void ListSources(const Params& p, const Layout& layout, int64_t first_strip, int first_column, int group,
+                            int3 tap, const T** sources) {
+  const auto& [along_z, along_y, along_x] = layout.axes;
+  const auto& [axis_z, axis_y, axis_x] = p.axes;
+  for (int i = threadIdx.x; i < layout.places; i += blockDim.x) {
+    int index = i;
+    const int offset = layout.width.Split(index);
+    const Strip strip = FindStrip(layout, first_strip + index);
+    const int z = along_z.first + strip.z + tap.z * along_z.step.value;
+    const int y = along_y.first + strip.y + tap.y * along_y.step.value;
+    const int x = along_x.first + strip.x + (tap.x + offset) * along_x.step.value;
+    const int64_t place = ((strip.row * axis_z.out + z) * axis_y.out + y) * axis_x.out + x;
+    const bool present = strip.row < p.batch && offset < kCells + along_x.box - 1 && IsInside(z, axis_z.out) &&
+                         IsInside(y, axis_y.out) && IsInside(x, axis_x.out);
+    sources[i] = present ? static_cast<const T*>(p.dy) + (place * p.groups + group) * p.features : nullptr;
+  }
+  const int columns = 16 * kTiles * layout.warps_across;
+  const Column column = FindColumn<kTiles>(layout, first_column + threadIdx.x % columns);
+  const int z = column.z < axis_z.stride ? FindInWindow(axis_z, along_z, tap.z, column.z) : -1;
+  for (int i = threadIdx.x; i < layout.sources - layout.places; i += blockDim.x) {
+    int index = i / columns;
+    const int x = FindInWindow(axis_x, along_x, tap.x + layout.box_width.Split(index), column.x);
+    const int y = FindInWindow(axis_y, along_y, tap.y + index, column.y);
+    const int row = ((z * axis_y.window + y) * axis_x.window + x) * p.channels + column.channel;
+    const T* source = static_cast<const T*>(p.kernel) + (int64_t{row} * p.groups + group) * p.features;
+    sources[layout.places + i] = (z | y | x) >= 0 ? source : nullptr;
   }
 }
 
-// Left to itself, mma would truncate.
-__device__ uint32_t RoundToTf32(uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
+// Where 16 bytes of a source lie in a stage. Any 8 sources an odd distance apart then fall in different banks.
+__device__ uint32_t Swizzle(int source, int piece) { return source * kChunkBytes + (piece ^ (source >> 1 & 3)) * 16; }
+
+template <typename T>
+__device__ void StartCopy(const Params& p, const Layout& layout, const T* const* sources, int chunk, uint32_t stage) {
+  const int piece = threadIdx.x % 4, feature = (chunk * kChunkBytes + piece * 16) / sizeof(T);
+  stage += Swizzle(threadIdx.x / 4, piece);
+#pragma unroll 4
+  for (int i = threadIdx.x / 4; i < layout.sources; i += blockDim.x / 4, stage += blockDim.x / 4 * kChunkBytes) {
+    const bool present = sources[i] && feature < p.features;
+    CopyAsync(stage, present ? sources[i] + feature : p.dy, present);
+  }
 }
 
-// Adds `taps` taps along x, at most kTaps, for one chunk. `line` is null outside dy; `x` is the first place read.
+// Adds one line of taps along x. `place` and `row` are the first sources of dy and the kernel that this lane addresses.
 template <typename T, int kTiles, int kTaps>
-__device__ void AddTaps(float (&sums)[kCells][kTiles][4], const uint4* weights, int taps, const uint4* line, int x,
-                        int step, int size, int pitch) {
+__device__ void AddTaps(float (&sums)[kCells][kTiles][4], uint32_t stage, int place, int row, int columns) {
+  const int lane = threadIdx.x % 32;
   uint4 dy[kCells + kTaps - 1];
 #pragma unroll
-  for (int i = 0; i < kCells + kTaps - 1; ++i) {
-    const int at = x + i * step;
-    const bool wanted = line && i < kCells + taps - 1 && IsInside(at, size);
-    dy[i] = wanted ? __ldg(line + int64_t{at} * pitch) : uint4{};
-  }
-  if constexpr (std::is_same_v<T, float>) {
-#pragma unroll
-    for (uint4& v : dy) v = {RoundToTf32(v.x), RoundToTf32(v.y), RoundToTf32(v.z), RoundToTf32(v.w)};
-  }
+  for (int i = 0; i < kCells + kTaps - 1; ++i) dy[i] = LoadFragments<T>(stage + Swizzle(place + i, lane / 8));
+  const uint32_t halves[] = {stage + Swizzle(row, lane / 16), stage + Swizzle(row, 2 + lane / 16)};
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    if (tap >= taps) break;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const uint4* fragments = weights + (tap * kTiles + tile) * 64;
-      const uint4 low = __ldg(fragments), high = __ldg(fragments + 32);
+      const int offset = (tap * columns + tile * 16) * kChunkBytes;
+      const uint4 low = LoadFragments<T>(halves[0] + offset), high = LoadFragments<T>(halves[1] + offset);
 #pragma unroll
       for (int i = 0; i < kCells; ++i) MultiplyAdd<T>(sums[i][tile], low, dy[i + tap].x, dy[i + tap].y);
 #pragma unroll
@@ -104,117 +152,160 @@ __device__ void AddTaps(float (&sums)[kCells][kTiles][4], const uint4* weights, 
 
 // A lane holds 2 * kTiles columns of two strips.
 template <typename T, int kTiles, int kVector>
-__device__ void Store(const float (&sums)[kCells][kTiles][4], const Params& p, const Grid& grid, int64_t first_strip,
-                      int group, int panel, int lane) {
-  const auto& [along_z, along_y, along_x] = p.axes;
-  const int pitch = p.groups * p.channels, step = grid.step_x.value * along_x.stride;
+__device__ void Store(const float (&sums)[kCells][kTiles][4], const Params& p, const Layout& layout,
+                      int64_t first_strip, int first_column, int group) {
+  const auto& [axis_z, axis_y, axis_x] = p.axes;
+  const int lane = threadIdx.x % 32, pitch = p.groups * p.channels, step = layout.axes[2].step.value * axis_x.stride;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const Strip strip = FindStrip(grid, first_strip + lane % 4 * 2 + side);
+    const Strip strip = FindStrip(layout, first_strip + lane % 4 * 2 + side);
 #pragma unroll
     for (int first = 0; first < 2 * kTiles; first += kVector) {
-      int phase = panel * 16 * kTiles + first * 8 + lane / 4 * kVector;
-      const int channel = grid.channels.Split(phase);
-      const int x = strip.x * along_x.stride + grid.stride_x.Split(phase) - grid.crop[2];
-      const int y = strip.y * along_y.stride + grid.stride_y.Split(phase) - grid.crop[1];
-      const int z = strip.z * along_z.stride + phase - grid.crop[0];
-      if (strip.row >= p.batch || phase >= along_z.stride || !IsInside(z, along_z.size) || !IsInside(y, along_y.size)) {
+      const Column column = FindColumn<kTiles>(layout, first_column + first * 8 + lane / 4);
+      const int z = strip.z * axis_z.stride + column.z - layout.axes[0].crop;
+      const int y = strip.y * axis_y.stride + column.y - layout.axes[1].crop;
+      const int x = strip.x * axis_x.stride + column.x - layout.axes[2].crop;
+      if (strip.row >= p.batch || column.z >= axis_z.stride || !IsInside(z, axis_z.size) || !IsInside(y, axis_y.size)) {
         continue;
       }
-      const int64_t line = ((strip.row * along_z.size + z) * along_y.size + y) * along_x.size;
-      T* dx = static_cast<T*>(p.dx) + line * pitch + group * p.channels + channel;
+      const int64_t place = ((strip.row * axis_z.size + z) * axis_y.size + y) * axis_x.size + x;
+      T* dx = static_cast<T*>(p.dx) + place * pitch + group * p.channels + column.channel;
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) {
+      for (int i = 0; i < kCells; ++i, dx += int64_t{step} * pitch) {
         Vector<T, kVector> result;
 #pragma unroll
         for (int v = 0; v < kVector; ++v) result.values[v] = T(sums[i][(first + v) / 2][(first + v) % 2 * 2 + side]);
-        const int at = x + i * step;
-        if (IsInside(at, along_x.size)) *reinterpret_cast<Vector<T, kVector>*>(dx + int64_t{at} * pitch) = result;
+        if (IsInside(x + i * step, axis_x.size)) *reinterpret_cast<Vector<T, kVector>*>(dx) = result;
       }
     }
   }
 }
 
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(32 * kWarps, kTiles == 4   ? 2
-                                               : kTiles == 2 ? 3
-                                                             : 4)
-    PhasesKernel(const Params p, const Packing packing, const Grid grid) {
-  constexpr int kTaps = 4;
-  const int lane = threadIdx.x % 32;
-  int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-  if (warp >= grid.warps) return;
-  const int panel = grid.panels.Split(warp), group = grid.groups.Split(warp);
-  const Strip strip = FindStrip(grid, warp * kStrips + lane / 4);
+__global__ void __launch_bounds__(256, kTiles == 4 ? 1 : 2) PhasesKernel(const Params p, const Layout layout) {
+  extern __shared__ __align__(128) char shared[];  // The stages, then the list of sources.
+  const int stage_bytes = layout.sources * kChunkBytes;
+  const uint32_t stages = __cvta_generic_to_shared(shared);
+  const T** sources = reinterpret_cast<const T**>(shared + layout.stages * stage_bytes);
 
-  const auto& [along_z, along_y, along_x] = p.axes;
-  const auto& [taps_z, taps_y, taps_x] = packing.taps;
-  const int packs = p.features * sizeof(T) / 16, pitch = p.groups * packs;
-  const int64_t panel_size = int64_t{taps_z} * packing.chunks * taps_y * taps_x * kTiles * 64;
-  const uint4* weights = static_cast<const uint4*>(p.weights) + (group * packing.panels + panel) * panel_size + lane;
-  const uint4* dy = static_cast<const uint4*>(p.dy) + group * packs;
+  const auto& [along_z, along_y, along_x] = layout.axes;
+  const int columns = 16 * kTiles * layout.warps_across, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int own_strip = warp / layout.warps_across * kStrips, own_column = warp % layout.warps_across * 16 * kTiles;
+  int block = blockIdx.x;
+  const int first_column = layout.panels.Split(block) * columns, group = layout.groups.Split(block);
+  const int64_t first_strip = int64_t{block} * layout.strips;
+  const int chunks = CeilDiv<int>(p.features * sizeof(T), kChunkBytes);
 
-  // The packed taps are reversed, so they run forward over dy.
   float sums[kCells][kTiles][4] = {};
-  for (int tap_z = 0; tap_z < taps_z; ++tap_z) {
-    const int z = grid.first[0] + strip.z + tap_z * packing.steps[0];
-    for (int chunk = 0; chunk < packing.chunks; ++chunk) {
-      const int pack = chunk * 4 + lane % 4;
-      const bool present = strip.row < p.batch && pack < packs && IsInside(z, along_z.out);
-      for (int tap_y = 0; tap_y < taps_y; ++tap_y) {
-        const int y = grid.first[1] + strip.y + tap_y * packing.steps[1];
-        const int64_t offset = ((strip.row * along_z.out + z) * along_y.out + y) * along_x.out * pitch + pack;
-        const uint4* line = present && IsInside(y, along_y.out) ? dy + offset : nullptr;
-        for (int tap_x = 0; tap_x < taps_x; tap_x += kTaps) {
-          const int x = grid.first[2] + strip.x + tap_x * packing.steps[2], taps = min(kTaps, taps_x - tap_x);
-          AddTaps<T, kTiles, kTaps>(sums, weights, taps, line, x, packing.steps[2], along_x.out, pitch);
-          weights += taps * kTiles * 64;
-        }
+  const auto add_box = [&](int3 tap) {
+    ListSources<T, kTiles>(p, layout, first_strip, first_column, group, tap, sources);
+    __syncthreads();
+    // Each turn refills the stage that the last one emptied.
+    for (int chunk = 1 - layout.stages, slot = 0; chunk < chunks; ++chunk) {
+      const int ahead = chunk + layout.stages - 1;
+      if (ahead < chunks) StartCopy(p, layout, sources, ahead, stages + slot * stage_bytes);
+      CommitAndWait(layout.stages - 1);
+      slot = slot + 1 == layout.stages ? 0 : slot + 1;
+      if (chunk < 0) continue;
+      __syncthreads();
+      const uint32_t stage = stages + slot * stage_bytes;
+      for (int line = 0; line < min(along_y.box, along_y.taps - tap.y); ++line) {
+        const int place = (own_strip + lane % 8 + line) * layout.width.value;
+        const int row = layout.places + line * along_x.box * columns + own_column + lane % 16;
+        const int taps = min(along_x.box, along_x.taps - tap.x);
+        if (taps == 1) AddTaps<T, kTiles, 1>(sums, stage, place, row, columns);
+        if (taps == 2) AddTaps<T, kTiles, 2>(sums, stage, place, row, columns);
+        if (taps == 3) AddTaps<T, kTiles, 3>(sums, stage, place, row, columns);
+        if (taps == 4) AddTaps<T, kTiles, 4>(sums, stage, place, row, columns);
       }
+      __syncthreads();
+    }
+  };
+  for (int z = 0; z < along_z.taps; ++z) {
+    for (int y = 0; y < along_y.taps; y += along_y.box) {
+      for (int x = 0; x < along_x.taps; x += along_x.box) add_box(make_int3(x, y, z));
     }
   }
 
-  if (packing.vector == 1) {
-    Store<T, kTiles, 1>(sums, p, grid, warp * kStrips, group, panel, lane);
+  if (layout.vectors) {
+    Store<T, kTiles, 2 * kTiles>(sums, p, layout, first_strip + own_strip, first_column + own_column, group);
   } else {
-    Store<T, kTiles, 2 * kTiles>(sums, p, grid, warp * kStrips, group, panel, lane);
+    Store<T, kTiles, 1>(sums, p, layout, first_strip + own_strip, first_column + own_column, group);
   }
 }
 
+struct Tiling {
+  int tiles, warps_down, warps_across;
+  int shared_bytes;  // More stages are added while they fit.
+};
+
+int Columns(const Params& p) { return p.axes[0].stride * p.axes[1].stride * p.axes[2].stride * p.channels; }
+
+// dx is made of aligned runs of this many neighbouring columns. With one group, a run may span several places.
+int64_t RunOfColumns(const Params& p) {
+  const Axis& last = p.axes[2];
+  return int64_t{p.channels} * (p.groups == 1 ? std::gcd(last.stride, std::gcd(last.low, last.size)) : 1);
+}
+
+Tiling ChooseTiling(const Params& p) {
+  if (Columns(p) <= 16) return {1, 4, 1, 55 << 10};
+  return {2, 4, Columns(p) > 32 ? 2 : 1, 99 << 10};
+}
+
 template <typename T>
-cudaError_t Launch(const Params& p, const Packing& packing, cudaStream_t stream) {
-  Grid grid;
-  int cells[3];
-  for (int a = 0; a < 3; ++a) {
+cudaError_t Launch(const Params& p, const Tiling& tiling, cudaStream_t stream) {
+  const int columns = 16 * tiling.tiles * tiling.warps_across;
+  Layout layout;
+  int64_t strips = p.batch;
+  for (int a = 2; a >= 0; --a) {
     const Axis& axis = p.axes[a];
-    grid.crop[a] = (axis.low % axis.stride + axis.stride) % axis.stride;
-    grid.first[a] = (axis.low - grid.crop[a]) / axis.stride - (packing.taps[a] - 1) * packing.steps[a];
-    cells[a] = CeilDiv(axis.size + grid.crop[a], axis.stride);
+    CellAxis& cells = layout.axes[a];
+    const int step = axis.dilation % axis.stride ? 1 : axis.dilation / axis.stride;
+    cells.taps = axis.dilation * (axis.window - 1) / (step * axis.stride) + 1;
+    // A stage takes at most 576 of the kernel's rows, 3 by 3 taps of 64 columns.
+    const int most = a == 0 ? 1 : std::min(kMostTaps, 576 / columns / (a == 1 ? layout.axes[2].box : 1));
+    cells.box = CeilDiv(cells.taps, CeilDiv(cells.taps, most));
+    cells.crop = (axis.low % axis.stride + axis.stride) % axis.stride;
+    cells.first = (axis.low - cells.crop) / axis.stride - (cells.taps - 1) * step;
+    const int count = CeilDiv(axis.size + cells.crop, axis.stride);
+    cells.count = a == 0 ? count : a == 1 ? CeilDiv(count, step) + cells.box - 1 : CeilDiv(count, kCells * step);
+    cells.step = step;
+    cells.stride = axis.stride;
+    cells.dilation = axis.dilation;
+    strips *= int64_t{cells.count.value} * (a == 0 ? 1 : step);
   }
-  const int strips_x = CeilDiv(cells[2], kCells * packing.steps[2]) * packing.steps[2];
-  grid.warps = CeilDiv(p.batch * cells[0] * cells[1] * strips_x, kStrips) * p.groups * packing.panels;
-  grid.panels = packing.panels;
-  grid.groups = p.groups;
-  grid.cells_y = cells[1];
-  grid.strips_x = strips_x;
-  grid.cells_z = cells[0];
-  grid.step_x = packing.steps[2];
-  grid.channels = p.channels;
-  grid.stride_x = p.axes[2].stride;
-  grid.stride_y = p.axes[1].stride;
-  const auto kernel = packing.tiles == 1   ? PhasesKernel<T, 1>
-                      : packing.tiles == 2 ? PhasesKernel<T, 2>
-                                           : PhasesKernel<T, 4>;
-  kernel<<<CeilDiv(grid.warps, kWarps), 32 * kWarps, 0, stream>>>(p, packing, grid);
+  layout.panels = CeilDiv(Columns(p), columns);
+  layout.groups = p.groups;
+  layout.channels = p.channels;
+  layout.box_width = layout.axes[2].box;
+  layout.width = (kCells + layout.axes[2].box - 1) | 1;
+  layout.strips = tiling.warps_down * kStrips;
+  layout.warps_across = tiling.warps_across;
+  layout.places = (layout.strips + layout.axes[1].box - 1) * layout.width.value;
+  layout.sources = layout.places + layout.axes[1].box * layout.axes[2].box * columns;
+  layout.vectors = RunOfColumns(p) % (2 * tiling.tiles) == 0;
+
+  const int stage_bytes = layout.sources * kChunkBytes, list_bytes = layout.sources * sizeof(T*);
+  const int chunks = CeilDiv<int>(p.features * sizeof(T), kChunkBytes);
+  layout.stages = std::clamp((tiling.shared_bytes - list_bytes) / stage_bytes, 1, std::min(chunks, kMostStages));
+  const int64_t blocks = CeilDiv(strips, layout.strips) * p.groups * layout.panels.value;
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  const auto kernel = tiling.tiles == 1   ? PhasesKernel<T, 1>
+                      : tiling.tiles == 2 ? PhasesKernel<T, 2>
+                                          : PhasesKernel<T, 4>;
+  if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 99 << 10))
+    return error;
+  const int threads = 32 * tiling.warps_down * tiling.warps_across;
+  kernel<<<blocks, threads, layout.stages * stage_bytes + list_bytes, stream>>>(p, layout);
   return cudaGetLastError();
 }
 
 }  // namespace
 
-cudaError_t LaunchPhases(const Params& params, const Packing& packing, cudaStream_t stream) {
-  constexpr decltype(&LaunchPhases) kByType[] = {Launch<__half>, Launch<__nv_bfloat16>, Launch<float>};
+cudaError_t LaunchPhases(const Params& params, cudaStream_t stream) {
+  constexpr decltype(&Launch<float>) kByType[] = {Launch<__half>, Launch<__nv_bfloat16>, Launch<float>};
   if (params.type == FloatType::kF64) return cudaErrorInvalidValue;
-  return kByType[static_cast<int>(params.type)](params, packing, stream);
+  return kByType[static_cast<int>(params.type)](params, ChooseTiling(params), stream);
 }
 
 }  // namespace jax_cudnn::conv

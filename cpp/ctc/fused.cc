@@ -20,6 +20,7 @@ ffi::Error Describe(In logits, Ints labels, Ints frames, Ints counts, int blank,
   const int64_t vocabulary = logits.dimensions()[2], max_labels = labels.dimensions()[1];
   REQUIRE(rows * max_frames <= INT_MAX, "fused CTC takes fewer than 2^31 frames in one call, over all mapped axes");
   REQUIRE(vocabulary <= kMaxVocabulary && max_labels < INT_MAX / kChunk, "CTC's vocabulary or labels are too large");
+  REQUIRE(!time_major || rows * vocabulary < 1 << 30, "fused CTC takes fewer than 2^30 time-major logits at each time");
   REQUIRE(blank >= 0 && blank < vocabulary, "CTC's blank is outside the vocabulary");
   batch = {.logits = logits.untyped_data(),
            .labels = labels.typed_data(),
@@ -27,7 +28,7 @@ ffi::Error Describe(In logits, Ints labels, Ints frames, Ints counts, int blank,
            .counts = counts.typed_data(),
            .type = *type,
            .row_stride = time_major ? vocabulary : max_frames * vocabulary,
-           .frame_stride = time_major ? rows * vocabulary : vocabulary,
+           .frame_stride = int(time_major ? rows * vocabulary : vocabulary),
            .rows = int(rows),
            .max_frames = int(max_frames),
            .vocabulary = int(vocabulary),
@@ -36,29 +37,32 @@ ffi::Error Describe(In logits, Ints labels, Ints frames, Ints counts, int blank,
   return ffi::Error::Success();
 }
 
-size_t AllChunks(const Batch& batch) { return size_t(batch.rows) * Chunks(batch.max_frames); }
+size_t AllSteps(const Batch& batch, int legs) { return size_t(batch.rows) * legs * Steps(batch.max_frames, legs); }
 
-ffi::Error Prepare(cudaStream_t stream, const Batch& batch, Out normalizers, Out column, Workspace& work) {
+ffi::Error Prepare(cudaStream_t stream, const Batch& batch, int legs, Out normalizers, Out column, Out ends,
+                   Workspace& work) {
   REQUIRE(normalizers->size_bytes() == sizeof(Normalizer) * batch.rows * batch.max_frames &&
-              column->size_bytes() == 8 * AllChunks(batch) * kChunk,
+              column->size_bytes() == sizeof(Wide) * AllSteps(batch, legs) &&
+              ends->size_bytes() == sizeof(Pair<Wide>) * batch.rows * legs * (batch.max_labels + 1),
           "CTC's workspace has the wrong size");
-  work = {.normalizers = static_cast<Normalizer*>(normalizers->untyped_data()), .column = column->untyped_data()};
+  work = {static_cast<Normalizer*>(normalizers->untyped_data()), column->untyped_data(), ends->untyped_data()};
   RETURN_IF_ERROR(FindNormalizers(stream, batch, work.normalizers));
   return ffi::Error::Success();
 }
 
 // `inflows` and `shares` are empty if no gradient is wanted.
 ffi::Error Loss(cudaStream_t stream, In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major,
-                OutFloats losses, Out normalizers, Out column, Out inflows, OutFloats shares) {
+                OutFloats losses, Out normalizers, Out column, Out ends, Out inflows, OutFloats shares) {
   Batch batch;
   Workspace work;
   RETURN_IF_ERROR(Describe(logits, labels, frames, counts, blank, time_major, batch));
-  RETURN_IF_ERROR(Prepare(stream, batch, normalizers, column, work));
+  RETURN_IF_ERROR(Prepare(stream, batch, 2, normalizers, column, ends, work));
   work.inflows = static_cast<Inflow*>(DataOrNull(*inflows));
-  REQUIRE(!work.inflows || inflows->size_bytes() == sizeof(Inflow) * AllChunks(batch) * kChunk * (batch.max_labels + 1),
-          "CTC's inflows have the wrong size");
-  RETURN_IF_ERROR(SweepAllPaths(stream, batch, work, losses->typed_data()));
-  if (work.inflows) RETURN_IF_ERROR(TraceShares(stream, batch, work, losses->typed_data(), shares->typed_data()));
+  REQUIRE(!work.inflows || (inflows->size_bytes() == sizeof(Inflow) * AllSteps(batch, 2) * (batch.max_labels + 2) &&
+                            shares->element_count() == AllSteps(batch, 2) * batch.max_labels),
+          "CTC's inflows or shares have the wrong size");
+  RETURN_IF_ERROR(SweepAllPaths(stream, batch, work));
+  RETURN_IF_ERROR(TraceShares(stream, batch, work, losses->typed_data(), shares->typed_data()));
   return ffi::Error::Success();
 }
 
@@ -73,15 +77,15 @@ ffi::Error Gradient(cudaStream_t stream, In logits, Ints labels, Ints frames, In
 }
 
 ffi::Error Align(cudaStream_t stream, In logits, Ints labels, Ints frames, Ints counts, int blank, bool time_major,
-                 OutFloats scores, Out normalizers, Out column, Out pointers, ffi::Result<Ints> path) {
+                 OutFloats scores, Out normalizers, Out column, Out ends, Out pointers, ffi::Result<Ints> path) {
   Batch batch;
   Workspace work;
   RETURN_IF_ERROR(Describe(logits, labels, frames, counts, blank, time_major, batch));
-  RETURN_IF_ERROR(Prepare(stream, batch, normalizers, column, work));
+  RETURN_IF_ERROR(Prepare(stream, batch, 1, normalizers, column, ends, work));
   work.pointers = static_cast<uint32_t*>(pointers->untyped_data());
-  REQUIRE(pointers->size_bytes() == sizeof(uint32_t) * AllChunks(batch) * (batch.max_labels + 1),
+  REQUIRE(pointers->size_bytes() == sizeof(uint32_t) * AllSteps(batch, 1) / kChunk * (batch.max_labels + 1),
           "CTC's pointers have the wrong size");
-  RETURN_IF_ERROR(SweepBestPath(stream, batch, work, scores->typed_data()));
+  RETURN_IF_ERROR(SweepBestPath(stream, batch, work));
   RETURN_IF_ERROR(TracePath(stream, batch, work, scores->typed_data(), path->typed_data()));
   return ffi::Error::Success();
 }
@@ -90,11 +94,11 @@ auto BindBatch() {
   return BindStream().Arg<In>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Attr<int>("blank").Attr<bool>("time_major");
 }
 
-DEFINE_TARGET(ctc_loss, Loss, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<Floats>(),
+DEFINE_TARGET(ctc_loss, Loss, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<Floats>(),
               {ffi::Traits::kCmdBufferCompatible});
 DEFINE_TARGET(ctc_gradient, Gradient, BindBatch().Arg<Floats>().Arg<In>().Arg<Floats>().Arg<Floats>().Ret<In>(),
               {ffi::Traits::kCmdBufferCompatible});
-DEFINE_TARGET(ctc_align, Align, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<Ints>(),
+DEFINE_TARGET(ctc_align, Align, BindBatch().Ret<Floats>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<Ints>(),
               {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace

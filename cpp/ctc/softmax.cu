@@ -5,9 +5,11 @@
 namespace jax_cudnn::ctc {
 namespace {
 
-constexpr int kWarps = 4;         // In a block.
-constexpr int kInFlight = 16;     // Logits that a thread loads before it uses any, for the normalizer.
-constexpr int kTile = 1024;       // Tokens whose gradient one warp writes.
+constexpr int kWarps = 4;      // In a block.
+constexpr int kInFlight = 16;  // Logits that a thread loads before it uses any, for the normalizer.
+constexpr int kLabelsInFlight = 4;
+constexpr int kLargeTile = 1024;  // Tokens whose gradient one warp writes.
+constexpr int kSmallTile = 64;    // For alphabets, which gain more from warps in flight than from wide loads.
 constexpr float kUnit = 1 << 30;  // A share of 1, in fixed point.
 
 template <typename T, int kSize>
@@ -49,8 +51,8 @@ __global__ void __launch_bounds__(kWarps * 32) Normalizers(Batch batch, Normaliz
   const unsigned frame = blockIdx.x * blockDim.y + threadIdx.y, row = frame / batch.max_frames;
   const int t = frame % batch.max_frames, packs = batch.vocabulary / kSize, width = blockDim.x;
   if (row >= batch.rows || t >= batch.frames[row]) return;
-  const auto* logits = reinterpret_cast<const Pack<Logit, kSize>*>(static_cast<const Logit*>(batch.logits) +
-                                                                   row * batch.row_stride + t * batch.frame_stride);
+  const auto* logits = reinterpret_cast<const Pack<Logit, kSize>*>(
+      static_cast<const Logit*>(batch.logits) + row * batch.row_stride + int64_t(t) * batch.frame_stride);
   Sum sum;
   auto add = [&]<int kPacks>(int first, const Pack<Logit, kSize>(&loaded)[kPacks]) {
     float x[kPacks * kSize], top = sum.peak;
@@ -89,7 +91,7 @@ __global__ void __launch_bounds__(kWarps * 32) Normalizers(Batch batch, Normaliz
 // gradient = cotangent * (softmax - each token's share). One warp takes one tile of one frame, and sums the shares of
 // the labels that fall in it. They are summed in fixed point, so the order of the atomics cannot change the result.
 // The blank's share is what the labels leave.
-template <typename Logit, int kSize>
+template <typename Logit, int kSize, int kTile>
 __global__ void __launch_bounds__(kWarps * 32) Gradient(Batch batch, GradientArgs args) {
   using Logits = Pack<Logit, kSize>;
   constexpr int kPacks = kTile / 32 / kSize;
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kWarps * 32) Gradient(Batch batch, GradientArg
   const int t = frame % batch.max_frames, lane = threadIdx.x, first = blockIdx.y * kTile;
   const unsigned tokens = min(kTile, batch.vocabulary - first);
   const int packs = tokens / kSize, count = batch.counts[row], frames = batch.frames[row];
-  const int64_t offset = row * batch.row_stride + t * batch.frame_stride + first;
+  const int64_t offset = row * batch.row_stride + int64_t(t) * batch.frame_stride + first;
   const auto* logits = reinterpret_cast<const Logits*>(static_cast<const Logit*>(batch.logits) + offset);
   auto* gradient = reinterpret_cast<Logits*>(static_cast<Logit*>(args.gradient) + offset);
   const float loss = args.losses[row], cotangent = args.cotangents[row];
@@ -124,14 +126,23 @@ __global__ void __launch_bounds__(kWarps * 32) Gradient(Batch batch, GradientArg
 
   int* by_token = reinterpret_cast<int*>(shares);
   const int* labels = batch.labels + int64_t(row) * batch.max_labels;
-  const float* by_label = args.shares + (int64_t(row) * Chunks(batch.max_frames) * kChunk + t) * batch.max_labels;
+  const int64_t leg = 2 * int64_t(row) + (t >= frames / 2);
+  const float* by_label = args.shares + (leg * Steps(batch.max_frames, 2) + abs(t - frames / 2)) * batch.max_labels;
   int taken = 0;
-#pragma unroll 4
-  for (int j = lane; j < count; j += 32) {
-    const unsigned token = labels[j] - first;
-    const int share = __float2int_rn(by_label[j] * kUnit);
-    if (share && token < tokens) atomicAdd(by_token + token, share);
-    taken += share;
+  for (int start = 0; start < count; start += 32 * kLabelsInFlight) {
+    unsigned token[kLabelsInFlight];
+    float part[kLabelsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLabelsInFlight; ++i) {
+      const int j = min(start + 32 * i + lane, count - 1);
+      token[i] = labels[j] - first, part[i] = by_label[j];
+    }
+#pragma unroll
+    for (int i = 0; i < kLabelsInFlight; ++i) {
+      const int share = start + 32 * i + lane < count ? __float2int_rn(part[i] * kUnit) : 0;
+      if (share && token[i] < tokens) atomicAdd(by_token + token[i], share);
+      taken += share;
+    }
   }
   taken = __reduce_add_sync(~0u, taken);
   if (const unsigned token = batch.blank - first; token < tokens && lane == 0) by_token[token] = int(kUnit) - taken;
@@ -165,10 +176,12 @@ cudaError_t FindNormalizers(cudaStream_t stream, const Batch& batch, Normalizer*
 }
 
 cudaError_t FindGradient(cudaStream_t stream, const Batch& batch, const GradientArgs& args) {
-  static_assert(kMaxVocabulary / kTile < 1 << 16);
-  const dim3 grid(Blocks(batch, kWarps), (batch.vocabulary + kTile - 1) / kTile);
+  static_assert(kMaxVocabulary / kLargeTile < 1 << 16);
+  const dim3 grid(Blocks(batch, kWarps), (batch.vocabulary + kLargeTile - 1) / kLargeTile);
   return WithPackType(batch, args.gradient, [&]<typename Logit, int kSize>(Pack<Logit, kSize>) {
-    Gradient<Logit, kSize><<<grid, dim3(32, kWarps), 0, stream>>>(batch, args);
+    const auto kernel =
+        batch.vocabulary <= kSmallTile ? Gradient<Logit, 1, kSmallTile> : Gradient<Logit, kSize, kLargeTile>;
+    kernel<<<grid, dim3(32, kWarps), 0, stream>>>(batch, args);
   });
 }
 

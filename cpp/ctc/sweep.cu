@@ -1,4 +1,4 @@
-// The forward sweep: the summed probability of all paths, or the best path's, one block to a row (see wavefront.cuh).
+// The sweep: the summed probability of all paths, or the best path's, one block to a leg (see wavefront.cuh).
 //
 // At each frame a blank is reached from itself or from the label on its left. A label is reached from itself and from
 // its blank or, if it may skip, from all that reaches its blank. So a pair takes two merges, and records how each
@@ -17,9 +17,7 @@ namespace {
 // Probabilities as a mantissa and a power of two. Sums then need no exp or log, and keep float32's relative precision
 // however small they get. The mantissa drifts by at most a factor of 12 a frame, so once a chunk is enough to reset it.
 struct AllPaths {
-  struct alignas(8) Value {
-    float mantissa, exponent;  // The exponent is whole, or -inf.
-  };
+  using Value = Wide;
   struct alignas(16) Frame {
     float peak_whole, peak_part;
     Value blank;
@@ -69,11 +67,6 @@ struct AllPaths {
   static __device__ Value FromLeft(Value a) {
     return {__shfl_up_sync(kAllLanes, a.mantissa, 1), __shfl_up_sync(kAllLanes, a.exponent, 1)};
   }
-
-  static __device__ float Result(Value total, double log_sums) {
-    const double loss = log_sums - total.exponent * M_LN2 - logf(total.mantissa);
-    return loss <= 0 ? 0 : loss;
-  }
 };
 
 // Log-probabilities, less each frame's log_sum. The plain JAX version rounds in the same places, so the paths agree.
@@ -97,117 +90,108 @@ struct BestPath {
   static __device__ Value Times(Value a, Value b) { return a + b; }
   static __device__ Value Reset(Value a) { return a; }
   static __device__ Value FromLeft(Value a) { return __shfl_up_sync(kAllLanes, a, 1); }
-  static __device__ float Result(Value total, double log_sums) { return total - log_sums; }
 };
 
 enum class Record { kNothing, kInflows, kPointers };
 
 template <typename Logit, Record kRecord>
-__global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspace work, float* results) {
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspace work) {
   using Paths = std::conditional_t<kRecord == Record::kPointers, BestPath, AllPaths>;
   using Value = Paths::Value;
   __shared__ typename Paths::Frame shared_frames[kMaxWarps][kChunk];
   __shared__ Value edges[2][kMaxWarps + 1][kChunk];  // The label to the left of each warp, before each frame.
 
-  const int64_t row = blockIdx.x, all_chunks = Chunks(batch.max_frames);
+  const Leg leg(batch);
+  if (leg.frames == 0) return;
   const int warp = WarpIndex(), lane = threadIdx.x % 32, pairs = batch.max_labels + 1;
-  const int frames = batch.frames[row], count = batch.counts[row];
-  const int* labels = batch.labels + row * batch.max_labels;
-  const Logit* logits = static_cast<const Logit*>(batch.logits) + row * batch.row_stride;
-  const Normalizer* normalizers = work.normalizers + row * batch.max_frames;
-  Value* column = static_cast<Value*>(work.column) + row * all_chunks * kChunk;
-  if (frames == 0) {
-    if (threadIdx.x == 0) results[row] = count < 0 ? NAN : Paths::Result(count ? Paths::Never() : Paths::Certain(), 0);
-    return;
-  }
+  const int count = leg.count, chunks = leg.steps / kChunk;
+  const Logit* logits = static_cast<const Logit*>(batch.logits) + leg.row * batch.row_stride;
+  const Normalizer* normalizers = work.normalizers + leg.row * batch.max_frames;
+  Value* column = static_cast<Value*>(work.column) + leg.index * leg.max_steps;
+  // Padding loads a real frame too, because a load with a condition would make the thread wait for it.
+  auto nearest = [&](int t) -> unsigned { return max(min(t, leg.frames - 1), 0); };
+  auto load = [stride = unsigned(batch.frame_stride * sizeof(Logit))](const Logit* token, unsigned t) {
+    return *reinterpret_cast<const Logit*>(reinterpret_cast<const char*>(token) + uint64_t(t) * stride);
+  };
 
   for (int first = 0; first <= count; first += blockDim.x) {
     const int pair = first + threadIdx.x, warps = BusyWarps(first, count);
-    const int token = pair < count ? labels[pair] : batch.blank;
-    const bool may_skip = MaySkip(labels, pair, count);
+    const Logit* own_token = logits + (pair < count ? leg.labels[leg.Position(pair)] : batch.blank);
+    const bool may_skip = leg.MaySkip(pair);
     Value blank = pair == 0 ? Paths::Certain() : Paths::Never(), label = Paths::Never();
-    double log_sums = 0;
 
-    // The next chunk: this thread's logit at every frame and, in lane k, what frame k's states share. Past the row's
-    // end the last frame is loaded again, because a load with a condition would make the thread wait for it.
+    // The next chunk: this thread's logit at every step and, in lane k, what step k's states share.
     Logit next_logits[kChunk], next_blank;
-    Normalizer next_normalizer;
+    float next_peak;
     Value next_edge;
     auto fetch = [&](int start) {
-      const Logit* source = logits + min(start, frames - 1) * batch.frame_stride + token;
+      const int t = leg.Frame(start), direction = leg.reversed ? -1 : 1, own = lane % kChunk;
 #pragma unroll
-      for (int k = 0; k < kChunk; ++k) {
-        next_logits[k] = *source;
-        if (k + 1 < frames - start) source += batch.frame_stride;
-      }
-      const int t = start + lane % kChunk;
-      next_blank = logits[min(t, frames - 1) * batch.frame_stride + batch.blank];
-      next_normalizer = normalizers[min(t, frames - 1)];
-      next_edge = column[start <= frames ? t : 0];  // Only the first warp of a later strip uses it.
+      for (int k = 0; k < kChunk; ++k) next_logits[k] = load(own_token, nearest(t + k * direction));
+      next_blank = load(logits + batch.blank, nearest(t + own * direction));
+      next_peak = normalizers[nearest(t + own * direction)].peak;
+      next_edge = column[start + own];  // Only the first warp of a later strip uses it.
     };
     fetch(0);
 
-    Wavefront(warp, warps, Chunks(frames), [&](int chunk) {
+    Wavefront(warp, warps, chunks, [&](int chunk) {
       Value(*edge)[kChunk] = edges[chunk % 2] + warp;
       float own_logits[kChunk];
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) own_logits[k] = next_logits[k];
-      if (lane < kChunk) {
-        const bool real = chunk * kChunk + lane < frames;
-        shared_frames[warp][lane] = real ? Paths::MakeFrame(next_normalizer.peak, next_blank) : Paths::OnlyBlank();
-        log_sums += real ? next_normalizer.log_sum : 0;
-        if (warp == 0) edge[0][lane] = first > 0 ? next_edge : Paths::Never();
-      }
-      fetch((chunk + 1) * kChunk);
+      const int t = leg.Frame(chunk * kChunk + lane % kChunk);
+      auto frame = unsigned(t) < leg.frames ? Paths::MakeFrame(next_peak, next_blank) : Paths::OnlyBlank();
+      if (!leg.reversed && t == leg.middle) frame = Paths::MakeFrame(0, 0);
+      if (!leg.reversed && chunk == chunks - 1) own_logits[kChunk - 1] = 0;
+      if (lane < kChunk) shared_frames[warp][lane] = frame;
+      if (threadIdx.x < kChunk) edge[0][lane] = first > 0 ? next_edge : Paths::Never();
+      fetch(min(chunk + 1, chunks - 1) * kChunk);
       __syncwarp();
 
-      Inflow inflows[kChunk];
+      // Threads past the last pair all write to one spare place, as a branch would keep steps from overlapping.
+      Inflow* out = work.inflows + (leg.index * leg.max_steps + chunk * kChunk) * (pairs + 1) + min(pair, count + 1);
       uint32_t pointers = 0;
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) {
-        const typename Paths::Frame frame = shared_frames[warp][k];
+        frame = shared_frames[warp][k];
         const Value from_warp = edge[0][k], from_lane = Paths::FromLeft(label);
         if (lane == 31) edge[1][k] = label;
-        const Value to_blank = Paths::Merge(blank, lane == 0 ? from_warp : from_lane, inflows[k].blank);
-        const Value to_label = Paths::Merge(label, may_skip ? to_blank : blank, inflows[k].label);
+        Inflow inflow;
+        const Value to_blank = Paths::Merge(blank, lane == 0 ? from_warp : from_lane, inflow.blank);
+        const Value to_label = Paths::Merge(label, may_skip ? to_blank : blank, inflow.label);
         blank = Paths::Times(to_blank, frame.blank);
         label = Paths::Times(to_label, Paths::Emission(own_logits[k], frame));
-        pointers |= ((inflows[k].blank > 0) | (inflows[k].label > 0) << 1) << 2 * k;
+        if (kRecord == Record::kInflows) *out = inflow, out += pairs + 1;
+        pointers |= ((inflow.blank > 0) | (inflow.label > 0) << 1) << 2 * k;
       }
       blank = Paths::Reset(blank), label = Paths::Reset(label);
 
-      const int64_t place = row * all_chunks + chunk;
+      const int64_t place = leg.index * (leg.max_steps / kChunk) + chunk;
       if (kRecord == Record::kPointers && pair <= count) work.pointers[place * pairs + pair] = pointers;
-      if (kRecord == Record::kInflows && pair <= count) {
-        Inflow* out = work.inflows + place * kChunk * pairs + pair;
-#pragma unroll
-        for (int k = 0; k < kChunk; ++k, out += pairs) *out = inflows[k];
-      }
       __syncwarp();
       if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk)
         column[chunk * kChunk + lane] = edge[1][lane];
     });
 
-    for (int distance = 16; distance; distance /= 2) log_sums += __shfl_xor_sync(kAllLanes, log_sums, distance);
-    if (pair == count) results[row] = Paths::Result(blank, log_sums);
+    if (pair <= count) static_cast<Pair<Value>*>(work.ends)[leg.index * pairs + pair] = {blank, label};
   }
 }
 
 template <Record kRecord>
-cudaError_t Launch(cudaStream_t stream, const Batch& batch, const Workspace& work, float* results) {
+cudaError_t Launch(cudaStream_t stream, const Batch& batch, const Workspace& work, int legs) {
   return WithLogitType(batch.type, [&]<typename Logit>(Logit) {
-    Sweep<Logit, kRecord><<<batch.rows, StripWidth(batch), 0, stream>>>(batch, work, results);
+    Sweep<Logit, kRecord><<<dim3(batch.rows, legs), StripWidth(batch), 0, stream>>>(batch, work);
   });
 }
 
 }  // namespace
 
-cudaError_t SweepAllPaths(cudaStream_t stream, const Batch& batch, const Workspace& work, float* losses) {
-  return (work.inflows ? Launch<Record::kInflows> : Launch<Record::kNothing>)(stream, batch, work, losses);
+cudaError_t SweepAllPaths(cudaStream_t stream, const Batch& batch, const Workspace& work) {
+  return (work.inflows ? Launch<Record::kInflows> : Launch<Record::kNothing>)(stream, batch, work, 2);
 }
 
-cudaError_t SweepBestPath(cudaStream_t stream, const Batch& batch, const Workspace& work, float* scores) {
-  return Launch<Record::kPointers>(stream, batch, work, scores);
+cudaError_t SweepBestPath(cudaStream_t stream, const Batch& batch, const Workspace& work) {
+  return Launch<Record::kPointers>(stream, batch, work, 1);
 }
 
 }  // namespace jax_cudnn::ctc

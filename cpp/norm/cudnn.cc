@@ -1,6 +1,6 @@
 // FFI handlers of cuDNN's divisive normalization and cross-channel LRN.
 //
-// Arrays are float32 or float64 [outer, 1 to 3 axes that the window spans, inner]. cuDNN counts in 32 bits and puts
+// Arrays are float64 [outer, 1 to 3 axes that the window spans, inner]. cuDNN counts in 32 bits and puts
 // the batch on a short grid axis, so long batches go in several calls.
 #include "common/cudnn.h"
 
@@ -26,6 +26,7 @@ namespace {
 using LrnDescriptor = Descriptor<cudnnLRNDescriptor_t, cudnnCreateLRNDescriptor, cudnnDestroyLRNDescriptor>;
 
 constexpr int64_t kMaxBatch = 65535;
+constexpr double kOne = 1, kZero = 0;  // Results replace what their arrays held.
 
 enum class Window { kSpatial, kChannels };
 
@@ -34,7 +35,6 @@ struct Part {
   CudnnHandle handle;
   LrnDescriptor norm;
   TensorDescriptor tensor;
-  const void *one, *zero;
   int64_t byte_offset;
 
   // This part of an array, or null for an absent one.
@@ -54,17 +54,16 @@ cudnnStatus_t Describe(cudnnTensorDescriptor_t tensor, const In& x, Window windo
     std::rotate(sizes.begin() + 1, sizes.end() - 1, sizes.end());
     std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
   }
-  return cudnnSetTensorNdDescriptor(tensor, ToCudnn(*FloatTypeOf(x)), sizes.size(), sizes.data(), strides.data());
+  return cudnnSetTensorNdDescriptor(tensor, CUDNN_DATA_DOUBLE, sizes.size(), sizes.data(), strides.data());
 }
 
 // Checks that `others` are like x, and runs `call` on each part of the batch.
 template <typename Call>
 ffi::Error ForEachPart(cudaStream_t stream, int device, const CudnnOptions& options, Window window, In x,
                        std::initializer_list<In> others, Call call) {
-  const bool wide = x.element_type() == ffi::F64;
   const size_t rank = x.dimensions().size();
-  REQUIRE((wide || x.element_type() == ffi::F32) && rank >= 3 && rank <= 5 && x.element_count() > 0,
-          "cuDNN's normalization takes a float32 or float64 array of 3 to 5 axes that is not empty");
+  REQUIRE(x.element_type() == ffi::F64 && rank >= 3 && rank <= 5 && x.element_count() > 0,
+          "cuDNN's normalization takes a float64 array of 3 to 5 axes that is not empty");
   for (const In& other : others) {
     REQUIRE(other.element_type() == x.element_type() && other.dimensions() == x.dimensions(),
             "normalization's arrays differ in shape or type");
@@ -72,11 +71,7 @@ ffi::Error ForEachPart(cudaStream_t stream, int device, const CudnnOptions& opti
   const int64_t batch = x.dimensions()[0], example = x.element_count() / batch;
   REQUIRE(example <= INT_MAX, "cuDNN's normalization takes examples of fewer than 2^31 elements");
 
-  static constexpr float kFloats[] = {0, 1};
-  static constexpr double kDoubles[] = {0, 1};
   Part part;
-  part.zero = wide ? static_cast<const void*>(&kDoubles[0]) : &kFloats[0];
-  part.one = wide ? static_cast<const void*>(&kDoubles[1]) : &kFloats[1];
   RETURN_IF_ERROR(part.handle.Borrow(device, stream));
   RETURN_IF_ERROR(part.norm.Create());
   RETURN_IF_ERROR(part.tensor.Create());
@@ -86,7 +81,7 @@ ffi::Error ForEachPart(cudaStream_t stream, int device, const CudnnOptions& opti
 
   const int64_t step = std::min(kMaxBatch, INT_MAX / example);
   for (int64_t first = 0; first < batch; first += step) {
-    part.byte_offset = first * example * (wide ? sizeof(double) : sizeof(float));
+    part.byte_offset = first * example * sizeof(double);
     RETURN_IF_ERROR(Describe(part.tensor, x, window, std::min(step, batch - first)));
     RETURN_IF_ERROR(ToError(call(part), window == Window::kSpatial ? "cudnnDivisiveNormalization" : "cudnnLRN"));
   }
@@ -96,8 +91,8 @@ ffi::Error ForEachPart(cudaStream_t stream, int device, const CudnnOptions& opti
 ffi::Error DivisiveForward(cudaStream_t stream, int device, CudnnOptions options, In x, In means, Out y, Out temp,
                            Out temp2) {
   const auto call = [&](const Part& p) {
-    return cudnnDivisiveNormalizationForward(p.handle, p.norm, CUDNN_DIVNORM_PRECOMPUTED_MEANS, p.one, p.tensor, p(x),
-                                             p(means), p(*temp), p(*temp2), p.zero, p.tensor, p(*y));
+    return cudnnDivisiveNormalizationForward(p.handle, p.norm, CUDNN_DIVNORM_PRECOMPUTED_MEANS, &kOne, p.tensor, p(x),
+                                             p(means), p(*temp), p(*temp2), &kZero, p.tensor, p(*y));
   };
   return ForEachPart(stream, device, options, Window::kSpatial, x, {DataOrNull(means) ? means : x, *y, *temp, *temp2},
                      call);
@@ -106,8 +101,8 @@ ffi::Error DivisiveForward(cudaStream_t stream, int device, CudnnOptions options
 ffi::Error DivisiveBackward(cudaStream_t stream, int device, CudnnOptions options, In x, In means, In dy, Out dx,
                             Out dmeans, Out temp, Out temp2) {
   const auto call = [&](const Part& p) {
-    return cudnnDivisiveNormalizationBackward(p.handle, p.norm, CUDNN_DIVNORM_PRECOMPUTED_MEANS, p.one, p.tensor, p(x),
-                                              p(means), p(dy), p(*temp), p(*temp2), p.zero, p.tensor, p(*dx),
+    return cudnnDivisiveNormalizationBackward(p.handle, p.norm, CUDNN_DIVNORM_PRECOMPUTED_MEANS, &kOne, p.tensor, p(x),
+                                              p(means), p(dy), p(*temp), p(*temp2), &kZero, p.tensor, p(*dx),
                                               p(means) ? p(*dmeans) : nullptr);
   };
   return ForEachPart(stream, device, options, Window::kSpatial, x,
@@ -116,15 +111,15 @@ ffi::Error DivisiveBackward(cudaStream_t stream, int device, CudnnOptions option
 
 ffi::Error LrnForward(cudaStream_t stream, int device, CudnnOptions options, In x, Out y) {
   return ForEachPart(stream, device, options, Window::kChannels, x, {*y}, [&](const Part& p) {
-    return cudnnLRNCrossChannelForward(p.handle, p.norm, CUDNN_LRN_CROSS_CHANNEL_DIM1, p.one, p.tensor, p(x), p.zero,
+    return cudnnLRNCrossChannelForward(p.handle, p.norm, CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, p.tensor, p(x), &kZero,
                                        p.tensor, p(*y));
   });
 }
 
 ffi::Error LrnBackward(cudaStream_t stream, int device, CudnnOptions options, In x, In y, In dy, Out dx) {
   return ForEachPart(stream, device, options, Window::kChannels, x, {y, dy, *dx}, [&](const Part& p) {
-    return cudnnLRNCrossChannelBackward(p.handle, p.norm, CUDNN_LRN_CROSS_CHANNEL_DIM1, p.one, p.tensor, p(y), p.tensor,
-                                        p(dy), p.tensor, p(x), p.zero, p.tensor, p(*dx));
+    return cudnnLRNCrossChannelBackward(p.handle, p.norm, CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, p.tensor, p(y), p.tensor,
+                                        p(dy), p.tensor, p(x), &kZero, p.tensor, p(*dx));
   });
 }
 

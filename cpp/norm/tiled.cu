@@ -130,7 +130,7 @@ struct Column {
 // Calls visit(r, i) for each of the four rows r to finish, with the queue index i of each row in its window.
 template <int kReach, typename Visit>
 __device__ void ForEachRowPair(int back, int ahead, Visit visit) {
-  constexpr int kSure = kReach > 2 ? kReach / 2 : 0;  // A shorter window would run a smaller kernel.
+  constexpr int kSure = kReach > 2 ? kReach - 2 : 0;  // A shorter window would run a smaller kernel.
 #pragma unroll
   for (int step = -kReach; step <= kReach; ++step) {
     if ((step < -kSure && step < -back) || (step > kSure && step > ahead)) continue;
@@ -298,6 +298,7 @@ cudaError_t Launch(const Problem& problem, const Tiling& tiling, const Arrays& a
     if (reach == 0) Start<0>(problem, tiling, io, stream);
     if (reach == 2) Start<2>(problem, tiling, io, stream);
     if (reach == 4) Start<4>(problem, tiling, io, stream);
+    if (reach == 6) Start<6>(problem, tiling, io, stream);
     if (reach == kMaxRowReach) Start<kMaxRowReach>(problem, tiling, io, stream);
     return cudaGetLastError();
   });

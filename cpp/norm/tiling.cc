@@ -71,8 +71,9 @@ std::optional<Tiling> PlanTiles(const Problem& problem, int multiprocessors) {
   std::optional<Tiling> best;
   double best_time = INFINITY;
   for (int threads = MaxThreads(CompiledReach(view.rows.ahead)); threads >= 128; threads /= 2) {
-    for (int channels = threads; channels >= 1; channels /= 2) {
-      const auto whole = channels < 2 * problem.inner ? TileCrossSection(view, channels, threads) : std::nullopt;
+    for (int channels = 512; channels >= 1; channels /= 2) {
+      if (channels > threads || channels >= 2 * problem.inner) continue;
+      const auto whole = TileCrossSection(view, channels, threads);
       if (!whole) continue;
       // Segments serve to fill the GPU, and each repeats its neighbors' rows: try a few waves' worth.
       const int64_t per_wave = int64_t{multiprocessors} * (MaxThreads(CompiledReach(view.rows.ahead)) / threads);

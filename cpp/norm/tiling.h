@@ -15,8 +15,8 @@ constexpr int kMaxRowReach = 8;      // The rows of a window are kept in registe
 constexpr int kMaxCrossWindow = 49;  // Its places in the cross-section; rounding errors grow with this.
 
 // The reach along rows that a kernel is compiled for, and the largest block that its registers allow.
-constexpr int CompiledReach(int64_t reach) { return reach == 0 ? 0 : reach <= 2 ? 2 : reach <= 4 ? 4 : kMaxRowReach; }
-constexpr int MaxThreads(int compiled_reach) { return compiled_reach <= 4 ? 512 : 256; }
+constexpr int CompiledReach(int64_t reach) { return (reach + 1) / 2 * 2; }
+constexpr int MaxThreads(int compiled_reach) { return compiled_reach <= 4 ? 512 : 384; }
 
 // An axis of the cross-section, cut into `count` pieces of `extent` threads. Neighbors overlap by 2 * ahead.
 struct Cut {

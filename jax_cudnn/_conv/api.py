@@ -60,7 +60,9 @@ def conv_data_grad(
     name = "conv_data_grad"
     dy, kernel = _check_arrays(name, "dy", dy, kernel, groups, channels_first)
     given = _per_axis(name, "input_size", input_size, dy.ndim - 2)
-    sizes = [n if jax.export.is_symbolic_dim(n) else checks.static_int(name, "input_size", n, 0) for n in given]
+    sizes: list[Any] = [
+        n if jax.export.is_symbolic_dim(n) else checks.static_int(name, "input_size", n, 0) for n in given
+    ]
     axes = []
     for i, (axis, pair) in enumerate(_axes(name, dy, kernel, strides, padding, dilation, channels_first)):
         axis = axis._replace(size=sizes[i])

@@ -42,19 +42,14 @@ def split_phases(problem: Problem, kernel: Array) -> Array:
     return kernel.reshape(*kernel.shape[:rank], problem.columns, problem.features)
 
 
-def _vector(problem: Problem) -> int:
-    """cuDNN's fast engines want channels in multiples of 16 bytes."""
-    return 16 // problem.dtype.itemsize
-
-
 def _over_cells(problem: Problem) -> Problem:
     axes = tuple(Axis(a.out + (a.taps - 1) * a.step, a.out, a.taps, 1, a.step, 0) for a in problem.axes)
-    columns = problem.columns + -problem.columns % _vector(problem)
+    columns = problem.columns + -problem.columns % problem.vector
     return dataclasses.replace(problem, axes=axes, channels=problem.groups * columns)
 
 
 def _cut_kernel(problem: Problem, kernel: Array) -> Array:
-    return round_up(split_phases(problem, kernel), -2, _vector(problem))
+    return round_up(split_phases(problem, kernel), -2, problem.vector)
 
 
 def _cut_input(problem: Problem, x: Array) -> Array:
@@ -62,5 +57,5 @@ def _cut_input(problem: Problem, x: Array) -> Array:
     x = xla.pad(x, [(a.low, n * a.stride - a.size - a.low) for a, n in zip(problem.axes, cells)])
     x = x.reshape(len(x), *(n for a, count in zip(problem.axes, cells) for n in (count, a.stride)), problem.groups, -1)
     x = jnp.moveaxis(x, range(1, 2 * rank + 2, 2), range(1, rank + 2))  # [N, *cells, groups, *strides, C/groups]
-    x = round_up(x.reshape(len(x), *cells, problem.groups, -1), -1, _vector(problem))
+    x = round_up(x.reshape(len(x), *cells, problem.groups, -1), -1, problem.vector)
     return x.reshape(len(x), *cells, -1)

@@ -42,7 +42,7 @@ def forward(problem: Problem, x: Array, kernel: Array) -> Array:
 def filter_grad(problem: Problem, x: Array, y: Array) -> Array:
     x = pad(x, [_margins(axis) for axis in problem.axes])
     shape = (problem.features, *problem.window, problem.channels // problem.groups)
-    pieces = [_call("filter_grad", problem, *parts, shape) for parts in _split_batch(problem, x, y)]
+    pieces = [_call("filter_grad", problem, xs, ys, shape) for xs, ys in _split_batch(problem, x, y)]
     total = pieces[0] if len(pieces) == 1 else jnp.stack(pieces).sum(0, checks.accumulator(x.dtype)).astype(x.dtype)
     return jnp.moveaxis(total, 0, -1)
 

@@ -80,6 +80,11 @@ class Problem:
         return math.prod(self.window) * self.channels * self.features // self.groups
 
     @property
+    def vector(self) -> int:
+        """The elements in 16 bytes. Tensor cores are fed channels in such multiples."""
+        return 16 // self.dtype.itemsize
+
+    @property
     def tensor_cores(self) -> bool:
         """Whether the dtype and precision allow products of 16-bit or TF32 factors."""
         return self.dtype.itemsize == 2 or (self.dtype == np.float32 and self.precision != lax.Precision.HIGHEST)

@@ -124,7 +124,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
 
 def precision(operation: str, value: Any) -> Any:
     """Checks what `jnp.dot` takes as `precision`, and fills in `jax.default_matmul_precision`. The result hashes."""
-    value = jax.config.jax_default_matmul_precision if value is None else value
+    value = jax.default_matmul_precision.value if value is None else value
     value = tuple(value) if isinstance(value, list) else value
     try:
         _try_precision(value)

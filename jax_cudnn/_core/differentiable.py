@@ -120,7 +120,7 @@ class Differentiable:
 def _with_forward_mode(fn: Callable[..., Any], *args: Any) -> Any:
     """Calls a `custom_vjp` function, giving it the JVP that it lacks."""
     leaves, structure = jax.tree.flatten(args)
-    flat = lambda *leaves: fn(*structure.unflatten(leaves))
+    flat = lambda *leaves: fn(*jax.tree.unflatten(structure, leaves))
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}

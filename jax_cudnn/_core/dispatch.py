@@ -73,7 +73,8 @@ class Operation:
             return "it needs static shapes"
         if reason := native.declines(problem):
             return reason
-        if reason := extension.obstacle() or (choice == "cudnn" and extension.gpu() and extension.cudnn_obstacle()):
+        calls_cudnn = choice == "cudnn" and extension.gpu() is not None
+        if reason := extension.obstacle() or (extension.cudnn_obstacle() if calls_cudnn else None):
             if not named and extension.gpu() is not None:
                 _warn_once(reason)
             return reason

@@ -37,13 +37,15 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     Returns:
       One line for each operation: its name, the implementation, and why each faster one was passed over.
     """
+    if platform not in (None, "cuda", "cpu", "rocm", "tpu"):
+        raise ValueError(f"explain: platform is {platform!r}; expected None, 'cuda', 'cpu', 'rocm' or 'tpu'")
     platform = platform or _platform_of(args)
-    return Explanation(_describe(*fields, platform) for fields in _notes(jax.make_jaxpr(fn)(*args).jaxpr))
+    return Explanation(_describe(platform, *fields) for fields in _notes(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
 def _platform_of(args: Any) -> str:
     placed = [a for a in jax.tree.leaves(args) if not isinstance(a, jax.core.Tracer) and getattr(a, "committed", False)]
-    device = next(iter(placed[0].devices())) if placed else jax.config.jax_default_device or jax.default_backend()
+    device = next(iter(placed[0].devices())) if placed else jax.default_device.value or jax.default_backend()
     platform = getattr(device, "platform", device)
     return platform if platform != "gpu" else "rocm" if extension.gpu() is None else "cuda"
 
@@ -60,7 +62,7 @@ def _notes(jaxpr: core.Jaxpr) -> Iterator[tuple[str, ...]]:
                 yield from _notes(inner)
 
 
-def _describe(operation: str, choice: str, mode: str, reasons: str, platform: str) -> str:
+def _describe(platform: str, operation: str, choice: str, mode: str, reasons: str) -> str:
     if mode == "named":
         return f"{operation}: {choice} (as asked)"
     if platform != extension.PLATFORM:

@@ -97,7 +97,7 @@ class Kernel:
         shapes, results = jax.tree.flatten(self.shapes(problem, *one_batch))
         shapes = [drop(by_row)(s) for s, by_row in zip(shapes, _has_rows(results))]
         args, operands = jax.tree.flatten((weights, rows))
-        return results.unflatten(self._bind(args, Call(problem, operands, results, tuple(shapes), axes)))
+        return jax.tree.unflatten(results, self._bind(args, Call(problem, operands, results, tuple(shapes), axes)))
 
     def _bind(self, args: Sequence[Array], call: Call) -> list[Array]:
         return self.primitive.bind(*args, call=call, marker=sharding.NEEDS_DEVICES)
@@ -173,19 +173,38 @@ class Kernel:
         out = jax.tree.leaves(self.launch(call.problem, *call.operands.unflatten(flat)))
         return [r.reshape(shape) for r, shape in zip(out, shapes, strict=True)]
 
-    def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, call: Call, marker: Any) -> Any:
+    def _lower(self, ctx: Any, *values: Any, call: Call, marker: Any) -> Any:
         if self.launch is None:
             return mlir.lower_fun(partial(self._run_reference, call=call))(ctx, *values)
-        # A platform_dependent branch is told all of an export's platforms, not only its own.
-        if extension.PLATFORM not in (platforms := ctx.module_context.platforms):
-            raise NotImplementedError(
-                f"{self.primitive.name}: implementations 'fused' and 'cudnn' need an NVIDIA GPU, and this call is for "
-                f"{', '.join(platforms)}; use implementation=None, or install jax-cudnn[cuda13] on a machine with one"
-            )
-        launch: Callable[..., Sequence[Array]] = partial(self._run_launch, call=call)
-        describe = lambda avals, has_rows: [(a.ndim, by_row) for a, by_row in zip(avals, has_rows)]
         # Under shard_map, custom_partitioning gets no mesh for the remaining axes; XLA replicates over them.
-        if not ctx.avals_out[0].sharding.mesh.manual_axes:
-            arrays = describe(ctx.avals_in, call.operand_has_rows), describe(ctx.avals_out, call.result_has_rows)
-            launch = sharding.partitioned(launch, call.axes, *arrays)
-        return mlir.lower_fun(launch)(ctx, *values)
+        devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+        is_partitioned = devices > 1 and not ctx.avals_out[0].sharding.mesh.manual_axes
+        if reason := _why_not_lowered(ctx, is_partitioned):
+            raise NotImplementedError(f"{self.primitive.name}: {reason}")
+        launch = partial(self._run_launch, call=call)
+        if not is_partitioned:
+            return sharding.lower_on_device(launch, ctx, *values)
+        describe = lambda avals, has_rows: [(a.ndim, by_row) for a, by_row in zip(avals, has_rows)]
+        arrays = describe(ctx.avals_in, call.operand_has_rows), describe(ctx.avals_out, call.result_has_rows)
+        whole = lambda *args: self._bind(args, call)
+        return mlir.lower_fun(sharding.partitioned(whole, launch, call.axes, *arrays))(ctx, *values)
+
+
+def _why_not_lowered(ctx: Any, is_partitioned: bool) -> str | None:
+    # A platform_dependent branch is told all of an export's platforms, not only its own.
+    if extension.PLATFORM not in (platforms := ctx.module_context.platforms):
+        return (
+            f"implementations 'fused' and 'cudnn' need an NVIDIA GPU, and this call is for {', '.join(platforms)}; "
+            "use implementation=None, or install jax-cudnn[cuda13] on a machine with one"
+        )
+    if any(jax.export.is_symbolic_dim(size) for a in ctx.avals_in for size in a.shape):
+        return (
+            "native kernels need static shapes, and vmap maps an axis of symbolic size; "
+            "make that axis the batch, or use implementation='xla'"
+        )
+    if is_partitioned and ctx.module_context.lowering_parameters.for_export:
+        return (
+            "jax.export cannot store the rule that splits a native kernel over devices; "
+            "call it inside jax.shard_map, or use implementation='xla'"
+        )
+    return None

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # JAX tells a lowering its devices only if it finds a custom_partitioning in the jaxpr, and it does search
@@ -14,6 +15,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 _marker = custom_partitioning(lambda: ())
 _marker.def_partition(None, sharding_rule="->")
 NEEDS_DEVICES = jax.make_jaxpr(_marker)()
+_NO_MESH = AbstractMesh((), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,17 @@ def align(weights: Any, rows: Any) -> tuple[Any, Any]:
     return jax.tree.map(vary, (weights, rows)) if everywhere else (weights, rows)
 
 
+def lower_on_device(launch: Callable[..., Sequence[Array]], ctx: Any, *values: Any) -> Any:
+    """Lowers `launch` on arrays whose types name no mesh, so that it never meets Explicit or varying axes."""
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
+        return mlir.lower_fun(launch)(
+            ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out)), *values
+        )
+
+
 def partitioned(
+    whole: Callable[..., Sequence[Array]],
     launch: Callable[..., Sequence[Array]],
     axes: Axes,
     operands: Sequence[tuple[int, bool]],
@@ -55,7 +67,8 @@ def partitioned(
 ) -> Callable[..., Sequence[Array]]:
     """Runs `launch` on each device's share of the leading axes, and sums over devices the results that have no rows.
 
-    `operands` and `results` give each array's rank, and whether it has row axes.
+    `whole` is traced only for the results' types. `operands` and `results` give each array's rank, and whether it has
+    row axes.
     """
 
     def partition(mesh: Any, operand_shapes: Any, result_shapes: Any) -> Any:
@@ -65,7 +78,7 @@ def partitioned(
 
         def on_device(*args: Array) -> list[Array]:
             # Traced under the caller's Explicit mesh, this would emit constraints after XLA has resolved them all.
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
                 return [r if by_row else lax.psum(r, across) for r, (_, by_row) in zip(launch(*args), results)]
 
         place = lambda arrays: [leading(model, axes.count(by_row)) for _, by_row in arrays]
@@ -78,7 +91,7 @@ def partitioned(
     ]
     terms = [" ".join(term) for term in factors]
     only_sums = not any(by_row for _, by_row in results)
-    sharded = custom_partitioning(lambda *args: list(launch(*args)))
+    sharded = custom_partitioning(whole)
     sharded.def_partition(
         partition,
         sharding_rule=f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}",

@@ -26,6 +26,7 @@ def _declines(problem: Problem) -> str | None:
         ("labels in a row", problem.max_labels, _MAX_FRAMES),
         ("tokens", vocabulary, _MAX_VOCABULARY),
         ("frames in all", batch * frames, 2**31 - 1),
+        ("time-major logits at each time", batch * vocabulary * problem.time_major, 2**30 - 1),
     ]:
         if size > limit:
             return f"it takes at most {limit} {what}, not {size}"
@@ -34,6 +35,16 @@ def _declines(problem: Problem) -> str | None:
 
 def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, np.float32)
+
+
+def _steps(frames: int, legs: int) -> int:
+    return (frames // legs // _CHUNK + 1) * _CHUNK
+
+
+def _workspace(logits: Array, targets: Targets, legs: int) -> tuple[ShapeDtypeStruct, ...]:
+    """The normalizers, the column and the ends."""
+    (batch, frames, _), pairs = logits.shape, targets.labels.shape[1] + 1
+    return _floats(batch, frames, 2), _floats(batch, legs, _steps(frames, legs), 2), _floats(batch, legs, pairs, 4)
 
 
 def _call(problem: Problem, target: str, results: Any, logits: Array, *operands: Array) -> Any:
@@ -50,15 +61,14 @@ def _call(problem: Problem, target: str, results: Any, logits: Array, *operands:
 def _loss_shapes(problem: Problem, weights: None, logits: Any, targets: Targets) -> tuple[Any, Any]:
     """The losses; and the residuals, which are the losses again, the normalizers and the shares."""
     batch, frames, _ = logits.shape
-    shares = _floats(batch, (frames // _CHUNK + 1) * _CHUNK, targets.labels.shape[1])
+    shares = _floats(batch, 2, _steps(frames, 2), targets.labels.shape[1])
     return _floats(batch), (_floats(batch), _floats(batch, frames, 2), shares)
 
 
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Any]:
-    losses, normalizers, shares = _loss_shapes(problem, None, logits, targets)[1]
-    batch, padded, labels = shares.shape
-    lattice = (_floats(batch, padded, labels + 1, 2), shares) if save else (_floats(0), _floats(0))
-    results = losses, normalizers, _floats(batch, padded, 2), *lattice
+    losses, _, shares = _loss_shapes(problem, None, logits, targets)[1]
+    inflows = _floats(*shares.shape[:3], shares.shape[3] + 2, 2)
+    results = losses, *_workspace(logits, targets, 2), *((inflows, shares) if save else [_floats(0)] * 2)
     losses, normalizers, *_, shares = _call(problem, "ctc_loss", results, logits, *targets)
     return losses, (losses, normalizers, shares)
 
@@ -77,9 +87,8 @@ def _launch_align(problem: Problem, weights: None, rows: tuple[Array, Targets]) 
     logits, targets = rows
     path, scores = _align_shapes(problem, None, rows).rows
     batch, frames = path.shape
-    chunks = frames // _CHUNK + 1
-    pointers = ShapeDtypeStruct((batch, chunks, targets.labels.shape[1] + 1), np.uint32)
-    results = scores, _floats(batch, frames, 2), _floats(batch, chunks * _CHUNK, 2), pointers, path
+    pointers = ShapeDtypeStruct((batch, _steps(frames, 1) // _CHUNK, targets.labels.shape[1] + 1), np.uint32)
+    results = scores, *_workspace(logits, targets, 1), pointers, path
     scores, *_, path = _call(problem, "ctc_align", results, logits, *targets)
     return Results(rows=(path, scores))
 

@@ -1,4 +1,8 @@
-"""cuDNN's divisive normalization and cross-channel LRN, with their quirks corrected."""
+"""cuDNN's divisive normalization and cross-channel LRN, with their quirks corrected.
+
+cuDNN expands the square and keeps running sums, and both cancel: in float32, an offset of 10,000 or one outlier
+gives NaN. So it always runs in float64. Data that is float64 already has its offset taken off first.
+"""
 
 import math
 from typing import Any
@@ -29,42 +33,62 @@ def _declines(problem: Problem) -> str | None:
     return None
 
 
-def _call(target: str, problem: Problem, results: int, *operands: Array | None) -> list[Array]:
-    """Calls a handler whose operands and results are all like `x`, which comes first. None is an absent operand."""
-    x = operands[0]
-    assert x is not None
-    wide = checks.accumulator(x.dtype)  # cuDNN refuses bfloat16, and would overflow in float16.
-    folded = [jnp.zeros(0, wide) if a is None else problem.fold(a).astype(wide) for a in operands]
-    out = jax.ffi.ffi_call(target, [folded[0]] * results)(
-        *folded,
-        size=np.int64(problem.size),
-        alpha=np.float64(problem.alpha),
-        beta=np.float64(problem.beta),
-        k=np.float64(problem.k),
-    )
-    return [a.reshape(x.shape) for a in out]
+def _call(target: str, problem: Problem, results: int, x: Array, *others: Array | None) -> list[Array]:
+    """Calls a handler whose operands and results are all shaped like `x`. None is an absent operand."""
+    absent = jnp.zeros(0, jnp.float32)
+    with jax.enable_x64():
+        folded = [absent if a is None else problem.fold(a).astype(jnp.float64) for a in (x, *others)]
+        out = jax.ffi.ffi_call(target, [folded[0]] * results)(
+            *folded,
+            size=np.int64(problem.size),
+            alpha=np.float64(problem.alpha),
+            beta=np.float64(problem.beta),
+            k=np.float64(problem.k),
+        )
+        return [a.astype(x.dtype).reshape(x.shape) for a in out]
 
 
-def _wide_forward(problem: Problem, x: Array, means: Array | None) -> Array:
-    if problem.across_channels:
-        return _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, x)[0]
+def _divisive(problem: Problem, x: Array, means: Array | None) -> Array:
     return _call("jax_cudnn_cudnn_divisive_fwd", problem, 3, x, means)[0]  # Two results are cuDNN's temporaries.
 
 
+def _divisive_gradients(problem: Problem, x: Array, means: Array | None, dy: Array) -> list[Array]:
+    return _call("jax_cudnn_cudnn_divisive_bwd", problem, 4, x, means, dy)[:2]
+
+
+def _recenter(problem: Problem, x: Array, means: Array) -> tuple[Array, Array, Array]:
+    """Takes each channel's offset off both arrays, which keeps the denominator. Also returns old `x` over new."""
+    low, high = x.min(problem.axes, keepdims=True), x.max(problem.axes, keepdims=True)
+    margin = high - low + 2.0**-30 * jnp.abs(high)  # Keeps the new x away from 0.
+    offset = jnp.nan_to_num(jnp.clip(0.0, low - margin, high + margin))
+    return x - offset, means - offset, jnp.where(offset == 0, 1, x / (x - offset))
+
+
 def _forward(problem: Problem, weights: None, inputs: Inputs, indices: None, save: bool) -> tuple[Array, None]:
-    return _wide_forward(problem, *inputs).astype(inputs[0].dtype), None
+    x, means = inputs
+    if problem.across_channels:
+        return _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, x)[0], None
+    if means is None or x.dtype != jnp.float64:
+        return _divisive(problem, x, means), None
+    x, means, ratio = _recenter(problem, x, means)
+    return ratio * _divisive(problem, x, means), None
 
 
 def _backward(problem: Problem, weights: None, inputs: Inputs, indices: None, residuals: None, dy: Array) -> Any:
     x, means = inputs
-    d_means = None
     if problem.across_channels:
-        (dx,) = _call("jax_cudnn_cudnn_lrn_bwd", problem, 1, x, _wide_forward(problem, x, None), dy)
+        wide = x.astype(checks.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.
+        (y,) = _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, wide)
+        return None, (_call("jax_cudnn_cudnn_lrn_bwd", problem, 1, x, y, dy)[0], None)
+    if means is None or x.dtype != jnp.float64:
+        dx, d_means = _divisive_gradients(problem, x, means, dy)
     else:
-        dx, d_means, _, _ = _call("jax_cudnn_cudnn_divisive_bwd", problem, 4, x, means, dy)
+        near_x, near_means, ratio = _recenter(problem, x, means)
+        dx, d_means = _divisive_gradients(problem, near_x, near_means, dy * ratio)
+        dx += jnp.where(ratio == 1, 0, dy * _divisive(problem, near_x, near_means) * (1 - ratio) / near_x)
     if problem.size % 2 == 0:  # cuDNN's dx does not mirror the window, which only an odd one can do without.
         (dx,) = jax.vjp(lambda x: xla.normalize(problem, x, means), x)[1](dy)
-    return None, jax.tree.map(lambda a, d: d.astype(a.dtype), inputs, (dx, None if means is None else d_means))
+    return None, (dx, None if means is None else d_means)
 
 
 _normalize = Differentiable(

@@ -17,7 +17,7 @@ from jax_cudnn._norm.problem import Problem
 
 def normalize(problem: Problem, x: Array, means: Array | None) -> Array:
     """Normalizes `x`. The backward pass keeps only the inputs."""
-    return jax.checkpoint(partial(_normalize, problem))(x, means)
+    return jax.checkpoint(partial(_normalize, problem), prevent_cse=False)(x, means)
 
 
 def _normalize(problem: Problem, x: Array, means: Array | None) -> Array:
@@ -39,15 +39,20 @@ def _deviations(problem: Problem, x: Array, means: Array) -> Array:
     # Over the axes merged so far, a window has `count` values, their mean is `x + shift`, and their squared deviations
     # from it sum to `spread`. Rounding `x + shift` to one number would lose the digits that matter.
     zeros = jnp.zeros_like(x)
-    count, shift, spread = jnp.ones((), x.dtype), zeros, zeros
+    count, shift, spread = jnp.ones((), x.dtype), zeros, None
     for axis in problem.axes:
         (back, ahead), p = problem.reach(axis), _places(x, axis)
         parts = (jnp.minimum(p, back) + 1 + jnp.minimum(x.shape[axis] - 1 - p, ahead)).astype(x.dtype)
-        merged = _power_sum(problem, axis, x, shift, zeros, lambda gap: gap) / parts
-        within = zeros if spread is zeros else _box(problem, axis, spread)
-        spread = within + count * _power_sum(problem, axis, x, shift, merged, jnp.square)
-        count, shift = count * parts, merged
-    return spread + count * jnp.square(x - means + shift)
+        gaps = partial(_sum_gaps, problem, axis, x, shift)
+        if axis == problem.axes[-1]:  # The last deviations are from `means`.
+            squares = gaps(means, zeros, jnp.square)
+        else:
+            shift = gaps(x, zeros, jnp.positive) / parts
+            squares = gaps(x, shift, jnp.square)
+        spread = count * squares if spread is None else count * squares + _box(problem, axis, spread)
+        count = count * parts
+    assert spread is not None
+    return spread
 
 
 def _box(problem: Problem, axis: int, a: Array) -> Array:
@@ -57,10 +62,16 @@ def _box(problem: Problem, axis: int, a: Array) -> Array:
     return lax.reduce_window(a, 0.0, lax.add, window, (1,) * a.ndim, padding)
 
 
-def _power_sum(
-    problem: Problem, axis: int, x: Array, shift: Array, center: Array, power: Callable[[Array], Array]
+def _sum_gaps(
+    problem: Problem,
+    axis: int,
+    x: Array,
+    shift: Array,
+    center: Array,
+    center_shift: Array,
+    power: Callable[[Array], Array],
 ) -> Array:
-    """Sums `power((x + shift)[q] - (x + center)[p])` along one axis, in a loop, so memory does not grow with it."""
+    """Sums `power((x + shift)[q] - (center + center_shift)[p])` over the window along one axis."""
     padding, length = _padding(problem, axis, x.ndim), x.shape[axis]
     back, ahead = padding[axis]
     padded = jnp.pad(x, padding), jnp.pad(shift, padding)
@@ -69,9 +80,10 @@ def _power_sum(
     def term(step: Array) -> Array:
         x_q, shift_q = (lax.dynamic_slice_in_dim(a, step, length, axis) for a in padded)
         q = _places(x, axis) + (step - back)
-        return power(jnp.where((q >= 0) & (q < length), (x_q - x) + (shift_q - center), 0))
+        return power(jnp.where((q >= 0) & (q < length), (x_q - center) + (shift_q - center_shift), 0))
 
-    return lax.scan(lambda total, step: (total + term(step), None), jnp.zeros_like(x), jnp.arange(back + 1 + ahead))[0]
+    add = lambda total, step: (total + term(step), None)
+    return lax.scan(add, jnp.zeros_like(x), jnp.arange(back + 1 + ahead))[0]
 
 
 def _places(x: Array, axis: int) -> Array:

@@ -39,8 +39,9 @@ def _is_slower(problem: Problem) -> str | None:
     return None
 
 
-def _to_cudnn(problem: Problem, sequence: Array, state: State, lengths: Array) -> list[Array]:
-    """A `[G, B, T, N]` sequence, h and c as cuDNN takes them."""
+def _to_cudnn(problem: Problem, pair: tuple[Array, State], lengths: Array) -> list[Array]:
+    """A `[G, B, T, N]` sequence and its state, as the three arrays that cuDNN takes."""
+    sequence, state = pair
     h, *c = (s.swapaxes(1, 2) for s in state)
     return [_oriented(problem, sequence.astype(h.dtype), lengths), h, *(c or [jnp.zeros(0, h.dtype)])]
 
@@ -81,15 +82,15 @@ def _shapes(problem: Problem, weights: Any, inputs: Any, lengths: Any) -> tuple[
 
 
 def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, save: bool) -> tuple[Any, None]:
-    x, h, c = _to_cudnn(problem, *inputs, lengths)
+    x, h, c = _to_cudnn(problem, inputs, lengths)
     y = _shapes(problem, weights, inputs, lengths)[0][0].update(dtype=x.dtype)
     y, h, c = _call("jax_cudnn_rnn_cudnn_forward", problem, [y, h, c], lengths, *_widened(problem, weights), x, h, c)
     return _from_cudnn(problem, y, h, c, lengths), None
 
 
 def _backward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, _: None, cotangents: Any) -> Any:
-    primals = [*_widened(problem, weights), *_to_cudnn(problem, *inputs, lengths)]
-    given = _to_cudnn(problem, *cotangents, lengths)
+    primals = [*_widened(problem, weights), *_to_cudnn(problem, inputs, lengths)]
+    given = _to_cudnn(problem, cotangents, lengths)
     *d_weights, dx, dh, dc = _call("jax_cudnn_rnn_cudnn_backward", problem, primals, lengths, *primals, *given)
     d_weights = [None if w is None else d.astype(w.dtype) for w, d in zip(weights, d_weights)]
     return CellWeights(*d_weights), _from_cudnn(problem, dx, dh, dc, lengths)
@@ -97,7 +98,9 @@ def _backward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Arra
 
 _native = partial(
     Differentiable,
-    reference=lambda problem, weights, inputs, lengths: xla.layer(problem, weights, *inputs, lengths, None),
+    reference=lambda problem, weights, inputs, lengths: xla.layer(
+        problem, weights, inputs[0], inputs[1], lengths, None
+    ),
     shapes=_shapes,
     forward=_forward,
     backward=_backward,

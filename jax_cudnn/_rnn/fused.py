@@ -47,10 +47,10 @@ def _pad(array: Array, axis: int, extra: int) -> Array:
 
 def _interleave(problem: Problem, w: Array, gru_gap: int) -> Array:
     """Turns `[D, G*H, ...]` into `[D, padded H, gates, ...]`. A GRU gets zeros for its gate number `gru_gap`."""
-    gates = jnp.split(w, w.shape[1] // problem.hidden, 1)
+    w = w.reshape(len(w), -1, problem.hidden, *w.shape[2:])
     if problem.cell == "gru":
-        gates.insert(gru_gap, jnp.zeros_like(gates[0]))
-    return _pad(jnp.stack(gates, 2), 1, -problem.hidden % _ALIGNMENT)
+        w = jnp.concatenate([_pad(w[:, :gru_gap], 1, 1), w[:, gru_gap:]], 1)
+    return _pad(w.swapaxes(1, 2), 1, -problem.hidden % _ALIGNMENT)
 
 
 def _merge_gates(w: Array) -> Array:
@@ -95,7 +95,8 @@ def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[
 
 def _call(problem: Problem, backward: bool, operands: list[Any], results: list[Any], aliases: dict[int, int]) -> Any:
     """Calls a kernel. `operands` start with the lengths; None stands for an absent operand or result."""
-    workspace = ShapeDtypeStruct((teams.workspace_bytes(problem, *operands[0].shape, backward),), jnp.uint8)
+    groups, batch = operands[0].shape
+    workspace = ShapeDtypeStruct((teams.workspace_bytes(problem, groups, batch, backward),), jnp.uint8)
     shapes = [ShapeDtypeStruct((0,), jnp.uint8) if r is None else ShapeDtypeStruct(r.shape, r.dtype) for r in results]
     target = f"jax_cudnn_rnn_fused_{'backward' if backward else 'forward'}"
     out = jax.ffi.ffi_call(target, [*shapes, workspace], input_output_aliases=aliases)(

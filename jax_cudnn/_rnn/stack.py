@@ -67,5 +67,5 @@ def _stack_directions(problem: Problem, cells: Sequence[CellWeights]) -> CellWei
 
 def _clear(problem: Problem, starts: Array) -> Array:
     """A forward pass meets an episode at its start, and a reverse pass at its end: the step before the next start."""
-    ends = jnp.concatenate([starts[:, 1:], jnp.zeros_like(starts[:, :1])], 1)
+    ends = jnp.pad(starts, [(0, 0), (0, 1)])[:, 1:]
     return jnp.stack([ends if reverse else starts for reverse in problem.reverses], -1)
