@@ -23,10 +23,11 @@ if(WHEEL_NVCC)
   set(CMAKE_CUDA_FLAGS_INIT "-L\"${CUDA_ROOT}/lib\"")
 endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Ampere and Ada, Hopper, and both Blackwells. The driver compiles Hopper's PTX for other new GPUs.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 100-real 120-real)
+  # Ampere and Ada, Hopper, and both Blackwells. The driver compiles the PTX of 100 for other new GPUs.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100 120-real)
 endif()
 enable_language(CUDA)
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" 90a-real) # Only 90a has Hopper's matrix instructions.
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS cpp/*.cc cpp/*.cu)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE ${SOURCES})

@@ -92,7 +92,8 @@ def pytorch(
 
 
 def time_flax(shape: Shape, data: Any) -> float:
-    cell = partial({"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}[shape.cell], shape.hidden, param_dtype=shape.dtype)
+    kind = {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}[shape.cell]
+    cell = partial(kind, shape.hidden, param_dtype=shape.dtype, recurrent_kernel_init=nn.initializers.zeros)
 
     class Stack(nn.Module):
         @nn.compact

@@ -34,10 +34,6 @@ class Row:
 def milliseconds(fn: Callable[[], Any]) -> float:
     """Warms up, then queues about 10 ms of calls and waits once; the median of five such runs."""
     _run(fn, 1)
-    return _median(fn)
-
-
-def _median(fn: Callable[[], Any]) -> float:
     calls = int(np.clip(10 / _run(fn, 1), 1, 50))
     return statistics.median(_run(fn, calls) for _ in range(5))
 
@@ -61,7 +57,7 @@ def time_jax(fn: Callable[..., Any], *args: Any, short: bool = False) -> tuple[f
     peak = (use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes) / 1e6
     if not short:
         return milliseconds(lambda: compiled(*args)), peak, compiled(*args)
-    copies = [jax.tree.map(lambda a: jax.numpy.array(a, copy=True), args) for _ in range(COPIES)]
+    copies = [args] * COPIES  # Separate arguments, so that XLA cannot merge the copies.
     many = jax.jit(lambda copies: [fn(*copy) for copy in copies]).lower(copies).compile()
     return milliseconds(lambda: many(copies)) / COPIES, peak, compiled(*args)
 

@@ -65,7 +65,7 @@ def check_random_problem(seed, implementation):
     axes = [_draw_axis(rng, (70, 19, 6)[rank - 1], same, transposed) for _ in range(rank)]
     out, size, window, strides, dilation, pairs, extras = zip(*axes)
     groups = int(rng.choice([1, 1, 1, 2, 3]))
-    channels, features = int(rng.choice([1, 2, 3, 4, 8, 21])), int(rng.choice([1, 3, 8, 16, 21, 40]))
+    channels, features = int(rng.choice([1, 2, 3, 4, 8, 21, 32, 72, 136])), int(rng.choice([1, 3, 8, 16, 21, 40, 72]))
     if rng.random() < 0.15:
         groups, channels, features = int(rng.choice([2, 5, 8, 24])), 1, 1
     dtype = str(rng.choice([*TOLERANCES, "float32"]))

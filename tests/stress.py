@@ -25,11 +25,11 @@ OPERATIONS = ("rnn", "ctc", "conv", "norm")
 NATIVE = ("cudnn", "fused")
 
 
-def one_problem(seed):
+def one_problem(implementations, seed):
     """Returns each implementation's outcome: "agreed", "declined", or what went wrong."""
     operation = OPERATIONS[seed % len(OPERATIONS)]
     check, outcomes = importlib.import_module(f"random_{operation}").check_random_problem, []
-    for implementation in ("xla", *NATIVE):
+    for implementation in implementations:
         try:
             outcome = "agreed" if check(seed, implementation) else "declined"
         except Exception as error:
@@ -43,7 +43,7 @@ def random(options):
     """Every implementation agrees with the float64 oracle on random problems."""
     seeds, counts = range(options.seed, options.seed + options.problems), collections.Counter()
     with concurrent.futures.ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        for done, outcomes in enumerate(pool.map(one_problem, seeds), 1):
+        for done, outcomes in enumerate(pool.map(partial(one_problem, options.implementations), seeds), 1):
             counts.update(outcomes)
             if done % 200 == 0:
                 print(f"{done} problems", flush=True)
@@ -185,6 +185,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--problems", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--implementations", nargs="+", choices=("xla", *NATIVE), default=("xla", *NATIVE))
     parser.add_argument("--workers", type=int, default=min(os.cpu_count(), 16))
     options, failed = parser.parse_args(), []
     for name in options.parts:

@@ -86,7 +86,7 @@ def test_random_problems(implementation, seed):
     assert check_random_problem(seed, implementation)
 
 
-# Between them, these take each tile count, store width and element size of both fused kernels.
+# Between them, these take each tile shape, store width and element size of the fused kernels.
 @implementations("fused", "cudnn", None)
 @pytest.mark.parametrize(
     ("out", "window", "stride", "padding", "channels", "features", "groups", "dtype"),
@@ -99,6 +99,12 @@ def test_random_problems(implementation, seed):
         ((33,), 11, 1, 2, 6, 8, 1, "float16"),
         ((11, 12), 3, 2, 1, 24, 24, 24, "bfloat16"),
         ((11, 12), 5, 1, 2, 6, 6, 6, "float64"),
+        ((41, 37), 4, 2, 1, 264, 72, 1, "bfloat16"),
+        ((50, 51), 3, 2, 1, 128, 136, 1, "float16"),
+        ((7, 6), 3, 1, 1, 144, 40, 2, "bfloat16"),
+        ((12, 13, 14), 2, 3, 0, 40, 20, 1, "float16"),
+        ((1500,), 16, 8, 4, 132, 36, 1, "float32"),
+        ((9, 10), 3, 2, 0, 96, 15, 3, "float32"),
     ],
 )
 def test_typical_layers(implementation, rng, out, window, stride, padding, channels, features, groups, dtype):

@@ -123,7 +123,7 @@ def test_long_rows_stay_accurate(implementation, rng):
     logits = logits.astype(np.float32)
     losses, gradient = loss_and_gradient(logits, labels, implementation=implementation)
     expected, expected_gradient = oracle.loss(logits, labels)
-    np.testing.assert_allclose(losses, expected, rtol=1e-6, atol=1e-4)
+    np.testing.assert_allclose(losses, expected, rtol=1e-6, atol=4e-4)  # Each frame may add float32's epsilon.
     assert np.abs(gradient - expected_gradient).max() < 1e-4
 
 

@@ -1,4 +1,4 @@
-// What both kernels use to find and move their elements.
+// What the kernels use to find and move their elements.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The two kernels of the fused data gradient. Both see three spatial axes; missing ones lead, with size 1.
+// The three kernels of the fused data gradient. All see three spatial axes; missing ones lead, with size 1.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -23,10 +23,18 @@ struct Params {
   const void* dy;          // [batch, *out, groups, features]
   const void* kernel;      // [*window, channels, groups, features]
   void* dx;                // [batch, *size, groups, channels]
+
+  int Phases() const { return axes[0].stride * axes[1].stride * axes[2].stride; }
 };
 
 // On tensor cores, so float32 is rounded to TF32 and float64 refused. A group's features are a multiple of 16 bytes.
 cudaError_t LaunchPhases(const Params& params, cudaStream_t stream);
+
+// As LaunchPhases, where the current GPU HasBoxes. No stride is above kMaxBoxStride, a group's channels are a multiple
+// of 16 bytes and, if there are several groups, its features are a multiple of 128 bytes.
+constexpr int kMaxBoxStride = 16;
+bool HasBoxes();
+cudaError_t LaunchBoxes(const Params& params, cudaStream_t stream);
 
 cudaError_t LaunchDirect(const Params& params, cudaStream_t stream);
 

@@ -182,7 +182,7 @@ __device__ void Store(const float (&sums)[kCells][kTiles][4], const Params& p, c
 }
 
 template <typename T, int kTiles>
-__global__ void __launch_bounds__(256, kTiles == 4 ? 1 : 2) PhasesKernel(const Params p, const Layout layout) {
+__global__ void __launch_bounds__(256, 2) PhasesKernel(const Params p, const Layout layout) {
   extern __shared__ __align__(128) char shared[];  // The stages, then the list of sources.
   const int stage_bytes = layout.sources * kChunkBytes;
   const uint32_t stages = __cvta_generic_to_shared(shared);
@@ -239,7 +239,7 @@ struct Tiling {
   int shared_bytes;  // More stages are added while they fit.
 };
 
-int Columns(const Params& p) { return p.axes[0].stride * p.axes[1].stride * p.axes[2].stride * p.channels; }
+int Columns(const Params& p) { return p.Phases() * p.channels; }
 
 // dx is made of aligned runs of this many neighbouring columns. With one group, a run may span several places.
 int64_t RunOfColumns(const Params& p) {
@@ -290,9 +290,7 @@ cudaError_t Launch(const Params& p, const Tiling& tiling, cudaStream_t stream) {
   layout.stages = std::clamp((tiling.shared_bytes - list_bytes) / stage_bytes, 1, std::min(chunks, kMostStages));
   const int64_t blocks = CeilDiv(strips, layout.strips) * p.groups * layout.panels.value;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const auto kernel = tiling.tiles == 1   ? PhasesKernel<T, 1>
-                      : tiling.tiles == 2 ? PhasesKernel<T, 2>
-                                          : PhasesKernel<T, 4>;
+  const auto kernel = tiling.tiles == 1 ? PhasesKernel<T, 1> : PhasesKernel<T, 2>;
   if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 99 << 10))
     return error;
   const int threads = 32 * tiling.warps_down * tiling.warps_across;

@@ -17,17 +17,17 @@ __device__ inline void ZeroShared(char* memory, int bytes) {
 }
 
 // A team is a thread block cluster, which the hardware schedules as a whole. Pieces go straight into the receiver's
-// shared memory, where a barrier counts their bytes.
-template <int kTiles, int kCapacity>
+// shared memory, where a barrier counts their bytes. It serves one tile.
+template <int kCapacity>
 class ClusterExchange {
  public:
-  static constexpr int kInboxBytes = 2 * kCapacity;  // of a tile
+  static constexpr int kInboxBytes = 2 * kCapacity;
 
   __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
-      : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), total_bytes_(kTiles * bytes) {
+      : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
     __shared__ uint64_t barriers[2];
     barriers_ = Pin(__cvta_generic_to_shared(barriers));
-    ZeroShared(inbox, kTiles * kInboxBytes);
+    ZeroShared(inbox, kInboxBytes);
     if (threadIdx.x < 2) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x)) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     Sync();
@@ -35,11 +35,11 @@ class ClusterExchange {
   // No block may leave while another can still write to it.
   __device__ ~ClusterExchange() { Sync(); }
 
-  __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
+  __device__ void Send(int n, int, int block, int offset, uint4 v) const {
     if (block >= gridDim.x) return;
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
                  :
-                 : "r"(In(block, inbox_address_ + Place(n, tile) + offset)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+                 : "r"(In(block, inbox_address_ + Place(n) + offset)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
                    "r"(In(block, Barrier(n)))
                  : "memory");
   }
@@ -53,8 +53,7 @@ class ClusterExchange {
 
   __device__ void Publish(int n) const {
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Barrier(n)), "r"(total_bytes_)
-                   : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Barrier(n)), "r"(bytes_) : "memory");
     }
   }
 
@@ -65,10 +64,10 @@ class ClusterExchange {
         : "memory");
   }
 
-  __device__ const char* Inbox(int n, int tile) const { return inbox_ + Place(n, tile); }
+  __device__ const char* Inbox(int n, int) const { return inbox_ + Place(n); }
 
  private:
-  __device__ static int Place(int n, int tile) { return tile * kInboxBytes + (n & 1) * kCapacity; }
+  __device__ static int Place(int n) { return (n & 1) * kCapacity; }
   __device__ uint32_t Barrier(int n) const { return barriers_ + (n & 1) * sizeof(uint64_t); }
   __device__ static void Sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
   __device__ static uint32_t In(int block, uint32_t address) {
@@ -77,7 +76,7 @@ class ClusterExchange {
   }
 
   char* inbox_;
-  uint32_t inbox_address_, barriers_, total_bytes_;
+  uint32_t inbox_address_, barriers_, bytes_;
 };
 
 // A team is a row of a cooperative grid, whose blocks the driver makes resident all at once or not at all, so waiting
@@ -146,7 +145,6 @@ class GridExchange {
 };
 
 template <typename S, int kCapacity>
-using Exchange =
-    std::conditional_t<S::kClustered, ClusterExchange<S::kTiles, kCapacity>, GridExchange<S::kTiles, kCapacity>>;
+using Exchange = std::conditional_t<S::kClustered, ClusterExchange<kCapacity>, GridExchange<S::kTiles, kCapacity>>;
 
 }  // namespace jax_cudnn::rnn

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <vector>
 
 #include "rnn/backward.cuh"
 #include "rnn/forward.cuh"
@@ -49,13 +50,18 @@ Variant FirstThatFits(int hidden, bool backward) {
   return {};
 }
 
-template <typename E, int kTiles>
-Variant PickVariant(int hidden, const Launch& launch) {
-  if (!launch.clustered) return FirstThatFits<E, kTiles, false, 256, 512, 1024>(hidden, launch.backward);
+// A cluster's step costs as much again for each tile, so it serves only one.
+template <typename E>
+std::vector<Variant> Candidates(int hidden, const Launch& launch) {
+  if (!launch.clustered) {
+    return {FirstThatFits<E, 1, false, 256, 512, 1024>(hidden, launch.backward),
+            FirstThatFits<E, 2, false, 256, 512, 1024>(hidden, launch.backward),
+            FirstThatFits<E, 4, false, 256, 512, 1024>(hidden, launch.backward)};
+  }
   if constexpr (kIsWide<E>) {
-    return FirstThatFits<E, kTiles, true, 128, 256>(hidden, launch.backward);
+    return {FirstThatFits<E, 1, true, 128, 256>(hidden, launch.backward)};
   } else {
-    return FirstThatFits<E, kTiles, true, 128, 256, 384, 512>(hidden, launch.backward);
+    return {FirstThatFits<E, 1, true, 128, 256, 384, 512>(hidden, launch.backward)};
   }
 }
 
@@ -115,13 +121,12 @@ cudaError_t LaunchTeams(const Sweep& sweep, const Launch& launch) {
   };
 
   // More tiles make a step longer, but by less than another wave of teams would.
-  constexpr int kStepCost = 1;  // In units of what a tile adds.
+  constexpr int kStepCost = 2;  // In units of what a tile adds.
   Variant variant{};
   int64_t wave = 0, best = INT64_MAX;
-  for (auto pick : {PickVariant<E, 1>, PickVariant<E, 2>, PickVariant<E, 4>}) {
-    const Variant candidate = pick(sweep.hidden, launch);
+  for (const Variant& candidate : Candidates<E>(sweep.hidden, launch)) {
     const int fits = candidate.kernel ? WaveTeams(candidate, launch, device) : 0;
-    if (!fits || (launch.tiles && launch.tiles != candidate.tiles)) continue;
+    if (!fits) continue;
     const int64_t cost = (team_count(candidate.tiles) + fits - 1) / fits * (kStepCost + candidate.tiles);
     if (cost < best) best = cost, variant = candidate, wave = fits;
   }

@@ -38,7 +38,6 @@ struct Launch {
   bool backward, clustered;
   void* workspace;  // Not needed if clustered.
   size_t workspace_bytes;
-  int tiles = 0;  // Tiles of 8 rows to a team; 0 picks the fewest that let all teams run at once.
 };
 
 // Returns cudaErrorNotSupported if this GPU cannot hold a whole team at once.

@@ -20,6 +20,7 @@ struct Shape {
   using E = Element;
   static constexpr int kDepth = kDepthValue, kTiles = kTilesValue;
   static constexpr bool kClustered = kClusteredValue;
+  static_assert(kTiles == 1 || !kClustered);
   static constexpr int kRowBytes = kDepth * sizeof(E);
   static constexpr int kUnits = kRowBytes <= 1024 ? 32 : kRowBytes <= 2048 ? 16 : 8;  // of a block
   static constexpr int kCells = kUnits * kTileRows;                                   // of a block's tile

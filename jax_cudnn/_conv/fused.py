@@ -1,4 +1,4 @@
-"""The data gradient in our own two kernels, `cpp/conv/phases.cu` and `direct.cu`. Its gradients are cuDNN's."""
+"""The data gradient in our own kernels, which `cpp/conv/kernels.h` lists. Its gradients are cuDNN's."""
 
 import jax
 import numpy as np
@@ -9,13 +9,18 @@ from jax_cudnn._conv.primitives import Passes
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core.dispatch import Implementation
 
+_DIRECT, _PHASES, _BOXES = range(3)  # Method, in cpp/conv/fused.cc
 
-def _data_grad(problem: Problem, kernel: Array, y: Array) -> Array:
+
+def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
+    method = _BOXES if given.suits_boxes else _PHASES if given.suits_phases else _DIRECT
+    problem = given.merged() if method == _BOXES else given
     size, out, window, strides, dilation, low = zip(*problem.with_axes(3))
     channels = problem.channels // problem.groups
     y, kernel = y.reshape(len(y), *out, problem.groups, -1), kernel.reshape(*window, channels, problem.groups, -1)
-    if problem.suits_phases:
-        y, kernel = (cells.round_up(a, -1, problem.vector) for a in (y, kernel))
+    if method != _DIRECT:
+        multiple = problem.vector * (8 if method == _BOXES and problem.groups > 1 else 1)
+        y, kernel = (cells.round_up(a, -1, multiple) for a in (y, kernel))
     result = jax.ShapeDtypeStruct((len(y), *size, problem.groups, channels), y.dtype)
     x = jax.ffi.ffi_call("jax_cudnn_conv_fused", result)(
         y,
@@ -23,9 +28,9 @@ def _data_grad(problem: Problem, kernel: Array, y: Array) -> Array:
         strides=np.array(strides, np.int32),
         dilation=np.array(dilation, np.int32),
         low=np.array(low, np.int32),
-        tensor_cores=problem.suits_phases,
+        method=np.int32(method),
     )
-    return x.reshape(len(y), *problem.size, problem.channels)
+    return x.reshape(len(y), *given.size, given.channels)
 
 
 def _forward(problem: Problem, x: Array, kernel: Array) -> Array:
@@ -37,7 +42,7 @@ def _filter_grad(problem: Problem, x: Array, y: Array) -> Array:
 
 
 def _declines(problem: Problem) -> str | None:
-    spans = (axis.size + abs(axis.low) + 16 * (axis.reach + axis.stride) + axis.out for axis in problem.axes)
+    spans = (axis.size + abs(axis.low) + 256 * (axis.reach + axis.stride) + axis.out for axis in problem.axes)
     if max(*spans, problem.kernel_elements, problem.columns) >= 2**31:
         return "the kernel and each padded axis must have fewer than 2**31 elements"
     return None

@@ -94,6 +94,22 @@ class Problem:
         """Whether the fused path runs on tensor cores, which need a few features to sum over."""
         return self.tensor_cores and self.features >= 3 * self.groups
 
+    @property
+    def suits_boxes(self) -> bool:
+        """Whether the fused path has enough channels, and the alignment, for its kernel for Hopper."""
+        merged = self.merged()
+        channels = merged.channels // self.groups
+        is_wide = channels >= 32 and channels % self.vector == 0
+        return self.suits_phases and is_wide and all(axis.stride <= 16 for axis in merged.axes)
+
+    def merged(self) -> "Problem":
+        """The same arrays, with the last axis's window seen as more channels if the windows just tile that axis."""
+        *others, last = self.axes
+        if self.groups > 1 or last != Axis(last.out * last.window, last.out, last.window, last.window, 1, 0):
+            return self
+        axes = (*others, Axis(last.out, last.out, 1, 1, 1, 0))
+        return dataclasses.replace(self, axes=axes, channels=self.channels * last.window)
+
     def with_axes(self, count: int) -> tuple[Axis, ...]:
         """The spatial axes, after enough axes of size 1 to make at least `count`."""
         return (Axis(1, 1, 1, 1, 1, 0),) * (count - len(self.axes)) + self.axes

@@ -1,9 +1,11 @@
 """A recurrent layer through cuDNN, with its quirks corrected.
 
-cuDNN keeps its states in the data's dtype, so 16-bit calls are widened to float32. The backward handler runs the
-forward pass again: cuDNN's reserve space cannot be split by row, as sharding and `vmap` would need.
+cuDNN keeps its states in the data's dtype, so 16-bit calls are widened to float32. It has no reverse-only mode, so
+those rows are mirrored. The backward handler runs the forward pass again: cuDNN's reserve space cannot be split by row,
+as sharding and `vmap` would need.
 """
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -43,20 +45,17 @@ def _to_cudnn(problem: Problem, pair: tuple[Array, State], lengths: Array) -> li
     """A `[G, B, T, N]` sequence and its state, as the three arrays that cuDNN takes."""
     sequence, state = pair
     h, *c = (s.swapaxes(1, 2) for s in state)
-    return [_oriented(problem, sequence.astype(h.dtype), lengths), h, *(c or [jnp.zeros(0, h.dtype)])]
+    return [_masked(problem, sequence.astype(h.dtype), lengths), h, *(c or [jnp.zeros(0, h.dtype)])]
 
 
 def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
     state = (h, c) if problem.cell == "lstm" else (h,)
-    return _oriented(problem, sequence, lengths).astype(problem.dtype), tuple(s.swapaxes(1, 2) for s in state)
+    return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.swapaxes(1, 2) for s in state)
 
 
-def _oriented(problem: Problem, sequence: Array, lengths: Array) -> Array:
-    """Zeroes the padding. cuDNN has no reverse-only mode, so for that each row is mirrored within its length."""
-    remaining = lengths[:, :, None, None] - 1 - jnp.arange(sequence.shape[2])[None, None, :, None]
-    if problem.reverses == (True,):
-        sequence = jnp.take_along_axis(sequence, jnp.maximum(remaining, 0), 2)
-    return jnp.where(remaining >= 0, sequence, 0) if problem.ragged else sequence
+def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
+    real = jnp.arange(sequence.shape[2])[None, None, :, None] < lengths[:, :, None, None]
+    return jnp.where(real, sequence, 0) if problem.ragged else sequence
 
 
 def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *arrays: Array) -> Any:
@@ -108,8 +107,37 @@ _native = partial(
 _LAYERS = {name: _native(f"{name}_cudnn") for name in ("lstm", "gru", "rnn")}
 
 
-def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> Any:
+def _call_layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
     return _LAYERS.get(problem.cell, _LAYERS["rnn"])(problem, weights, (x, state), lengths)
+
+
+def _clipped(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
+    """A forward pass. cuDNN clamps the c that enters a step rather than the one that leaves, so it starts one late."""
+    first, state = xla.layer(problem, weights, x[:, :1], state, jnp.minimum(lengths, 1), None)
+    later = jnp.pad(x, [(0, 0), (0, 1), (0, 0)])[:, 1:], state, jnp.maximum(lengths - 1, 0)
+    rest, (h, c) = _call_layer(dataclasses.replace(problem, ragged=True), weights, *later)
+    final = (jnp.where(lengths[:, None, None] > 1, *pair) for pair in zip((h, xla.clamp(problem, c)), state))
+    return jnp.concatenate([first, rest[:, :-1]], 1), tuple(final)
+
+
+@jax.vmap
+def _mirror(row: Array, length: Array) -> Array:
+    """Reverses a row's real steps. Its padding stays at the end."""
+    return jnp.roll(row[::-1], length, 0)
+
+
+def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> Any:
+    if problem.cell_clip is None and problem.reverses != (True,):
+        return _call_layer(problem, weights, x, state, lengths)
+
+    def as_forward_pass(d: int, reverse: bool) -> tuple[Array, State]:
+        run = partial(_clipped if problem.cell_clip else _call_layer, dataclasses.replace(problem, reverses=(False,)))
+        own_weights, own_state = jax.tree.map(lambda w: w[d : d + 1], weights), tuple(s[:, d : d + 1] for s in state)
+        y, final = run(own_weights, _mirror(x, lengths) if reverse else x, own_state, lengths)
+        return _mirror(y, lengths) if reverse else y, final
+
+    ys, finals = zip(*(as_forward_pass(d, reverse) for d, reverse in enumerate(problem.reverses)))
+    return jnp.concatenate(ys, -1), tuple(jnp.concatenate(parts, 1) for parts in zip(*finals))
 
 
 IMPLEMENTATION = Implementation(_layer, _declines, _is_slower)

@@ -41,15 +41,19 @@ def cell(problem: Problem, gates: Sequence[Array], state: State) -> State:
     """The next state, from the gates before their activations. A GRU's n comes in two parts, x's and h's."""
     if problem.cell == "lstm":
         i, f, g, o = gates
-        c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
-        if (bound := problem.cell_clip) is not None:
-            c = jnp.where(c > bound, bound, jnp.where(c < -bound, -bound, c))
+        c = clamp(problem, sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g))
         return sigmoid(o) * jnp.tanh(c), c
     if problem.cell == "gru":
         r, z, n_x, n_h = gates
         n = jnp.tanh(n_x + sigmoid(r) * n_h)
         return (n + sigmoid(z) * (state[0] - n),)
     return (relu(gates[0]) if problem.cell == "relu" else jnp.tanh(gates[0]),)
+
+
+def clamp(problem: Problem, c: Array) -> Array:
+    """Applies `cell_clip`. Unlike `jnp.clip`, it passes the whole gradient at the bound."""
+    bound = problem.cell_clip
+    return c if bound is None else jnp.where(c > bound, bound, jnp.where(c < -bound, -bound, c))
 
 
 def sweep(
