@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from measure import Row, check, jax, time_jax, time_torch, torch
+from measure import Row, check, jax, normal, time_jax, time_torch, torch
 
 import jax_cudnn as jc
 
@@ -43,9 +42,7 @@ class Layer:
         return [jax.eval_shape(self.forward, x, kernel), kernel, x]
 
     def arrays(self) -> list[jax.Array]:
-        """Random values, drawn by PyTorch, which needs no compiling."""
-        draws = [torch.randn(s.shape, device="cuda", dtype=getattr(torch, self.dtype)) for s in self.shapes()]
-        return [jnp.array(jax.dlpack.from_dlpack(draw), copy=True) for draw in draws]
+        return [normal(shape) for shape in self.shapes()]
 
     def plain(self, dy: jax.Array, kernel: jax.Array) -> jax.Array:
         return jax.linear_transpose(lambda x: self.forward(x, kernel), self.shapes()[2])(dy)[0]

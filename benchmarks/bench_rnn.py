@@ -33,6 +33,11 @@ class Shape:
     ragged: bool = False
     resets: bool = False
     training: bool = True
+    precision: str | None = None
+
+    @property
+    def is_short(self) -> bool:
+        return self.steps * (1 + self.training) <= 256
 
     def data(self) -> tuple[Any, ...]:
         """x, weights, dy, lengths and resets."""
@@ -58,7 +63,8 @@ class Shape:
         return run
 
     def ours(self, implementation: str | None) -> Callable[..., Any]:
-        op = partial(getattr(jc, self.cell), bidirectional=self.bidirectional, implementation=implementation)
+        op = partial(getattr(jc, self.cell), bidirectional=self.bidirectional, precision=self.precision)
+        op = partial(op, implementation=implementation)
         return self.with_gradients(lambda x, w, lengths, resets: op(x, w, lengths=lengths, resets=resets)[0])
 
 
@@ -138,7 +144,9 @@ def measure_row(name: str, shape: Shape, target: float | None, everyone: bool = 
         expected = pytorch(shape, torch.float64, data)[2]()
     for implementation in names:
         run = shape.ours(None if implementation == "default" else implementation)
-        row.ours[implementation], peak, results = measure.time_jax(run, *data)
+        row.ours[implementation], peak, results = measure.time_jax(
+            run, *data, short=shape.is_short and implementation in ("default", "fused")
+        )
         error = measure.check(
             f"{name}, {implementation}", results, expected, 2e-3 if shape.dtype == "float32" else 2e-2
         )

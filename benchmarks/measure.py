@@ -31,6 +31,12 @@ class Row:
         return min(self.peers.values()) / self.ours["default"]
 
 
+def normal(like: Any, scale: float = 1.0) -> jax.Array:
+    """Random values of a shape and dtype. PyTorch draws them, as it needs no compiling."""
+    draw = torch.randn(like.shape, device="cuda", dtype=getattr(torch, like.dtype.name)) * scale
+    return jax.dlpack.from_dlpack(draw)
+
+
 def milliseconds(fn: Callable[[], Any]) -> float:
     """Warms up, then queues about 10 ms of calls and waits once; the median of five such runs."""
     _run(fn, 1)
@@ -74,9 +80,13 @@ def time_torch(fn: Callable[[], Any], *inputs: torch.Tensor) -> tuple[float, flo
 def check(name: str, actual: Any, expected: Any, tolerance: float) -> float:
     """Returns the worst relative error among two trees' leaves, and raises if it is above `tolerance`."""
 
+    def tensor(v: Any) -> torch.Tensor:
+        v = v if torch.is_tensor(v) else torch.from_dlpack(v) if isinstance(v, jax.Array) else torch.tensor(v)
+        return v.detach().to("cuda", torch.float64)
+
     def error(a: Any, e: Any) -> float:
-        a, e = (np.asarray(v.detach().double().cpu() if torch.is_tensor(v) else v, np.float64) for v in (a, e))
-        return np.linalg.norm(a.reshape(e.shape) - e) / np.linalg.norm(e)
+        a, e = tensor(a), tensor(e)
+        return float((a.reshape(e.shape) - e).norm() / e.norm())
 
     worst = np.max([error(a, e) for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)])
     if not worst <= tolerance:

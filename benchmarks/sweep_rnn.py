@@ -1,73 +1,68 @@
-"""Times the three recurrent implementations over a grid of sizes, and says how far the default is behind the best."""
+"""Times the three recurrent implementations over grids of sizes, and says how far the default is behind the best.
 
-import argparse
+All matrix products are cuBLAS's here, since XLA would take minutes at each size to tune its own.
+"""
+
 import concurrent.futures
 import itertools
-import json
-from pathlib import Path
+import os
 from typing import Any
 
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
+
 import measure
-import numpy as np
 from bench_rnn import Shape
 from measure import jax
 
 import jax_cudnn as jc
 
-NAMES = ("fused", "cudnn", "xla")
-MAX_CELLS = 2**27  # B * T * H, to bound time and memory.
-SIZES = {"steps": (1, 4, 64, 4096), "batch": (1, 32, 256, 1024), "hidden": (32, 256, 512, 1024, 2048)}
-NOISE = np.random.default_rng(0).uniform(-1, 1, 2**20 + 7).astype("f")
+
+def grid(cell: str, dtype: str, *sizes: tuple[int, ...], precision: str | None = None) -> list[Shape]:
+    """Every combination of the steps, the batches and the widths."""
+    return [Shape(cell, dtype, t, b, h, h, precision=precision) for t, b, h in itertools.product(*sizes)]
+
+
+SWEEP = [
+    *grid("lstm", "bfloat16", (1, 4), (1, 32, 1024), (32, 256, 1024, 2048)),
+    *grid("lstm", "bfloat16", (64,), (1, 64, 128, 256, 1024), (32, 256, 512, 768, 1024, 2048)),
+    *grid("lstm", "bfloat16", (4096,), (1, 32), (32, 1024)),
+    *grid("lstm", "float32", (2, 64), (32, 128, 1024), (256, 512, 1024)),
+    *grid("gru", "bfloat16", (64,), (128, 256, 1024), (256, 512, 1024)),
+    *grid("rnn", "bfloat16", (64,), (32, 128, 1024), (256, 512, 1024)),
+    *grid("lstm", "float32", (64,), (1, 64, 1024), (64, 512), precision="highest"),
+]
 
 
 def arguments(shape: Shape) -> Any:
-    """x, weights and dy, as shapes."""
+    """x, weights and dy, as shapes; no lengths and no resets."""
     sequence = jax.ShapeDtypeStruct((shape.batch, shape.steps, shape.hidden), shape.dtype)
     init = lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.hidden, shape.hidden, dtype=shape.dtype)
-    return sequence, jax.eval_shape(init), sequence
+    return sequence, jax.eval_shape(init), sequence, None, None
 
 
-def prepare(shape: Shape) -> tuple[Any, dict[str, Any]]:
-    """Compiles what makes the data, and each implementation that takes the problem."""
-    fill = lambda noise, s: (jax.numpy.resize(noise, s.shape) * shape.hidden**-0.5).astype(s.dtype)
-    make = jax.jit(lambda noise: jax.tree.map(lambda s: fill(noise, s), arguments(shape))).lower(NOISE).compile()
+def prepare(shape: Shape) -> dict[str, Any]:
+    """Compiles each implementation that takes the problem."""
     compiled = {}
-    for name in NAMES:
+    for name in ("fused", "cudnn", "xla"):
         try:
-            compiled[name] = jax.jit(shape.ours(name)).lower(*arguments(shape), None, None).compile()
+            compiled[name] = jax.jit(shape.ours(name)).lower(*arguments(shape)).compile()
         except NotImplementedError:
             continue
-    return make, compiled
+    return compiled
 
 
-def measure_point(shape: Shape, make: Any, compiled: dict[str, Any]) -> dict[str, Any]:
-    args = make(NOISE)
-    times = {name: measure.milliseconds(lambda fn=fn: fn(*args, None, None)) for name, fn in compiled.items()}
-    default = jc.explain(shape.ours(None), *args, None, None)[0].split()[1]
-    sizes = {name: getattr(shape, name) for name in ("cell", "dtype", *SIZES)}
-    return sizes | times | {"default": default, "behind": times[default] / min(times.values()) - 1}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cell", default="lstm", choices=["lstm", "gru", "rnn"])
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    for name, sizes in SIZES.items():
-        parser.add_argument(f"--{name}", type=int, nargs="+", default=sizes)
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    options = parser.parse_args()
-    grid = itertools.product(options.steps, options.batch, options.hidden)
-    shapes = [Shape(options.cell, options.dtype, t, b, h, h) for t, b, h in grid if t * b * h <= MAX_CELLS]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        prepared = list(pool.map(prepare, shapes))
-    points = []
-    for shape, programs in zip(shapes, prepared):
-        points.append(measure_point(shape, *programs))
-        print(*(f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in points[-1].items()), flush=True)
-    print(f"{len(points)} points; the default is at most {max(p['behind'] for p in points):.1%} behind the best")
-    if options.json:
-        options.json.write_text(json.dumps(points, indent=1) + "\n")
+def measure_point(shape: Shape, compiled: dict[str, Any]) -> float:
+    """Prints the times, and returns the share by which the default's is above the least."""
+    args = jax.tree.map(lambda s: measure.normal(s, shape.hidden**-0.5), arguments(shape))
+    times = {name: measure.milliseconds(lambda fn=fn: fn(*args)) for name, fn in compiled.items()}
+    default = jc.explain(shape.ours(None), *args)[0].split()[1]
+    sizes = f"{shape.cell} {shape.dtype} {shape.precision or ''} T {shape.steps} B {shape.batch} H {shape.hidden}"
+    print(f"{sizes}: {default} | ms:", ", ".join(f"{name} {ms:.3f}" for name, ms in times.items()), flush=True)
+    return times[default] / min(times.values()) - 1
 
 
 if __name__ == "__main__":
-    main()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        programs = list(pool.map(prepare, SWEEP))
+    worst = max(map(measure_point, SWEEP, programs))
+    print(f"{len(SWEEP)} points; the default is at most {worst:.1%} behind the best")

@@ -100,7 +100,10 @@ def check_random_problem(seed, implementation):
     shown = np.where(np.isinf(expected) & zero_infinity, 0, expected)
     np.testing.assert_allclose(losses[good], shown, rtol=tolerance, atol=tolerance)
     expected_gradient *= cotangents[good, None, None]
-    np.testing.assert_allclose(gradient[good], expected_gradient, rtol=0, atol=GRADIENT_TOLERANCES[logits.dtype.name])
+    oracle_error = 1e-13 * expected[np.isfinite(expected)].max(initial=0)  # It keeps plain logarithms.
+    np.testing.assert_allclose(
+        gradient[good], expected_gradient, 0, GRADIENT_TOLERANCES[logits.dtype.name] + oracle_error
+    )
     assert (losses[good] >= 0).all() and not gradient[good][np.isnan(kept[0])].any()
     if aligned:
         path, score = aligned

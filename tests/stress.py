@@ -5,9 +5,11 @@ import collections
 import concurrent.futures
 import gc
 import importlib
+import itertools
 import multiprocessing
 import os
 import resource
+import subprocess
 import sys
 import time
 from functools import partial
@@ -177,7 +179,25 @@ def scaling(options):
             assert slower < 12 and bigger < 10.5
 
 
-PARTS = {part.__name__: part for part in (random, threads, steps, shapes, out_of_memory, scaling)}
+def sanitizer(options):
+    """NVIDIA's compute-sanitizer finds no bad access and no race in any of our kernels."""
+
+    def watch(job):
+        tool, operation = job
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=jax_cudnn"]
+        command += ["--report-api-errors", "no"] * (tool == "memcheck")  # XLA probes with calls that may fail.
+        command += [sys.executable, Path(__file__).with_name("every_kernel.py"), operation]
+        # Each array then is an allocation of its own, whose bounds the tool knows.
+        environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        print(f"{tool}, {operation}:", done.stdout[:6000] if done.returncode else done.stdout.splitlines()[-2:])
+        return done.returncode
+
+    with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
+        assert not any(list(pool.map(watch, itertools.product(("memcheck", "racecheck"), OPERATIONS))))
+
+
+PARTS = {part.__name__: part for part in (random, threads, steps, shapes, out_of_memory, scaling, sanitizer)}
 
 
 def main():

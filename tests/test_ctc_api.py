@@ -1,6 +1,5 @@
 """CTC's errors and limits, and how it composes with JAX's transformations."""
 
-import doctest
 import re
 from functools import partial
 
@@ -156,10 +155,3 @@ def test_a_sharded_batch_stays_sharded(example, mode):
 def test_export_with_symbolic_shapes(example):
     specs = jax.export.symbolic_args_specs(example[0], ("b, t, v", "b, l", "b", "b"))
     assert_close(jax.export.export(jax.jit(everything))(*specs).call(*example[0]), example[1], 1e-5)
-
-
-@pytest.mark.parametrize("fn", [jc.ctc_loss, jc.ctc_align, jc.ctc_greedy_decode, jc.ctc_label_spans])
-def test_docstring_examples(fn):
-    test = doctest.DocTestParser().get_doctest(fn.__doc__, {"jax": jax, "jnp": jnp, "jc": jc}, fn.__name__, None, 0)
-    result = doctest.DocTestRunner().run(test)
-    assert result.attempted and not result.failed

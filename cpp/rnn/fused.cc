@@ -1,6 +1,4 @@
 // The handlers of the persistent recurrent kernels. rnn/sweep.h gives each array's shape.
-#include <climits>
-
 #include "common/handler.h"
 #include "rnn/sweep.h"
 
@@ -16,7 +14,7 @@ ffi::Error Run(Sweep sweep, Launch launch, const Arrays& a) {
   const auto dims = a.y.dimensions();
   REQUIRE(dims.size() == 5, "a recurrent sequence must be [G, B, T, D, H]");
   if (a.y.element_count() == 0) return ffi::Error::Success();
-  REQUIRE(dims[0] * dims[1] * dims[3] < INT_MAX / 2 && dims[2] < INT_MAX / 128, "too many rows or steps");
+  REQUIRE(dims[0] * dims[1] * dims[3] <= 1 << 30 && dims[2] <= 1 << 24, "too many rows or steps");
   sweep.groups = dims[0], sweep.batch = dims[1], sweep.steps = dims[2], sweep.directions = dims[3];
   sweep.hidden = dims[4];
 

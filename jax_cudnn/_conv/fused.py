@@ -45,6 +45,8 @@ def _declines(problem: Problem) -> str | None:
     spans = (axis.size + abs(axis.low) + 256 * (axis.reach + axis.stride) + axis.out for axis in problem.axes)
     if max(*spans, problem.kernel_elements, problem.columns) >= 2**31:
         return "the kernel and each padded axis must have fewer than 2**31 elements"
+    if problem.batch >= 2**30:
+        return "the batch must have fewer than 2**30 rows"
     return None
 
 

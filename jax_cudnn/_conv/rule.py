@@ -19,4 +19,5 @@ def why_not_cudnn(problem: Problem) -> str | None:
 
 def suits_cells(problem: Problem) -> bool:
     """Whether the fused path's gradients are faster as convolutions of stride 1."""
-    return problem.suits_phases and problem.phases > 1
+    is_awkward = problem.channels < 32 * problem.groups or any(axis.stride > 4 for axis in problem.axes)
+    return problem.suits_phases and problem.phases > 1 and is_awkward

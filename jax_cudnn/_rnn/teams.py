@@ -5,6 +5,7 @@ from jax_cudnn._rnn.problem import Problem
 
 MAX_HIDDEN = 1024
 MAX_STEPS = 2**24
+MAX_ROWS = 2**29
 _TILE_ROWS, _MAX_TILES, _COUNTER_BYTES = 8, 4, 128
 
 
@@ -38,6 +39,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"it takes H up to {MAX_HIDDEN}, not {problem.hidden}"
     if problem.steps > MAX_STEPS:
         return f"it takes at most {MAX_STEPS} steps, not {problem.steps}"
+    if problem.batch > MAX_ROWS:
+        return f"it takes at most {MAX_ROWS} rows, not {problem.batch}"
     if major < 8:
         return "it needs an Ampere GPU or a later one"
     if blocks(problem) > multiprocessors:
