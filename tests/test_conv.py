@@ -86,6 +86,14 @@ def test_random_problems(implementation, seed):
     assert check_random_problem(seed, implementation)
 
 
+@implementations("xla")
+@pytest.mark.parametrize("padding", [(-2, 2), (2, -2), (6, -1)])
+def test_padding_beyond_the_window(implementation, rng, padding):
+    fn = partial(jc.conv_transpose, strides=3, padding=[padding], precision="highest", implementation=implementation)
+    sizes = {"batch": 3, "out": (51,), "size": (155 - sum(padding),), "window": (5,), "channels": 136, "features": 3}
+    check(fn, rng, dtype="float32", tolerance=1e-5, strides=(3,), low=padding[:1], dilation=(1,), **sizes)
+
+
 # Between them, these take each tile shape, store width and element size of the fused kernels.
 @implementations("fused", "cudnn", None)
 @pytest.mark.parametrize(

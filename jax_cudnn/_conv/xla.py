@@ -20,17 +20,21 @@ def data_grad(problem: Problem, dy: Array, kernel: Array) -> Array:
         by_group = kernel.reshape(*kernel.shape[:-1], problem.groups, -1)
         kernel = by_group.swapaxes(-2, -3).reshape(*problem.window, problem.channels, -1)
     spatial = "DHW"[-rank:]
-    return lax.conv_general_dilated(
+    # XLA's CPU convolution can read out of bounds if its padding is negative, here or in a derivative.
+    within = lambda crop, axis: jax.core.min_dim(jax.core.max_dim(crop, 0), axis.reach - 1)
+    crops = [(within(axis.low, axis), within(axis.high, axis)) for axis in axes]
+    dx = lax.conv_general_dilated(
         dy,
         jnp.flip(kernel, range(rank)),
         window_strides=(1,) * rank,
-        padding=[(axis.reach - 1 - axis.low, axis.reach - 1 - axis.high) for axis in axes],
+        padding=[(axis.reach - 1 - low, axis.reach - 1 - high) for axis, (low, high) in zip(axes, crops)],
         lhs_dilation=[axis.stride for axis in axes],
         rhs_dilation=[axis.dilation for axis in axes],
         dimension_numbers=(f"N{spatial}C", f"{spatial}OI", f"N{spatial}C"),
         feature_group_count=problem.groups,
         precision=problem.precision,
     )
+    return pad(dx, [(low - axis.low, high - axis.high) for axis, (low, high) in zip(axes, crops)])
 
 
 def _may_be_partitioned(array: Array) -> bool:
