@@ -38,9 +38,10 @@ def normal(like: Any, scale: float = 1.0) -> jax.Array:
 
 
 def milliseconds(fn: Callable[[], Any]) -> float:
-    """Warms up, then queues about 10 ms of calls and waits once; the median of five such runs."""
-    _run(fn, 1)
-    calls = int(np.clip(10 / _run(fn, 1), 1, 50))
+    """Warms up, then queues about 30 ms of calls and waits once; the median of five such runs."""
+    calls = 1
+    for _ in range(3):
+        calls = int(np.clip(30 / _run(fn, calls), 1, 500))
     return statistics.median(_run(fn, calls) for _ in range(5))
 
 

@@ -148,7 +148,7 @@ def draw(seed):
         ragged=pick(True, True, False),
         resets=pick(True, False, False),
         bad_row=pick(True, False, False),
-        cell_clip=pick(None, None, 0.6) if cell == "lstm" else None,
+        cell_clip=pick(None, None, 0.625) if cell == "lstm" else None,  # cuDNN rounds it to float32.
         time_major=pick(True, False),
         precision=pick(None, None, "highest"),
         seed=seed,

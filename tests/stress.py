@@ -84,7 +84,10 @@ def threads(options):
     jobs = small_workloads()
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda job: bits(*job), jobs * 200))
-    assert results == [bits(*job) for job in jobs] * 200
+    alone = [bits(*job) for job in jobs]
+    names = itertools.cycle(itertools.product(OPERATIONS, NATIVE))
+    differing = collections.Counter(name for name, a, b in zip(names, results, alone * 200) if a != b)
+    assert not differing, differing
     print(f"{len(results)} calls from 8 threads agree")
 
 

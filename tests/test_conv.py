@@ -109,10 +109,10 @@ def test_padding_beyond_the_window(implementation, rng, padding):
         ((11, 12), 5, 1, 2, 6, 6, 6, "float64"),
         ((41, 37), 4, 2, 1, 264, 72, 1, "bfloat16"),
         ((50, 51), 3, 2, 1, 128, 136, 1, "float16"),
-        ((7, 6), 3, 1, 1, 144, 40, 2, "bfloat16"),
-        ((12, 13, 14), 2, 3, 0, 40, 20, 1, "float16"),
+        ((7, 6), 3, 1, 1, 144, 80, 2, "bfloat16"),
+        ((12, 13, 14), 2, 3, 0, 40, 36, 1, "float16"),
         ((1500,), 16, 8, 4, 132, 36, 1, "float32"),
-        ((9, 10), 3, 2, 0, 96, 15, 3, "float32"),
+        ((9, 10), 3, 2, 0, 108, 51, 3, "float32"),
     ],
 )
 def test_typical_layers(implementation, rng, out, window, stride, padding, channels, features, groups, dtype):

@@ -140,7 +140,7 @@ def test_every_cell_and_dtype(cell, dtype, implementation):
 
 @implementations("xla", "cudnn")
 @pytest.mark.parametrize(
-    "options", [dict(projection=5), dict(cell_clip=0.4), dict(projection=5, cell_clip=0.4)], ids=str
+    "options", [dict(projection=5), dict(cell_clip=0.375), dict(projection=5, cell_clip=0.375)], ids=str
 )
 def test_projection_and_clip(options, implementation):
     Case("lstm", "float64", layers=2, reverses=(False, True), ragged=True, **options).check(implementation)

@@ -96,10 +96,10 @@ class Problem:
 
     @property
     def suits_boxes(self) -> bool:
-        """Whether the fused path has enough channels, and the alignment, for its kernel for Hopper."""
+        """Whether the fused path has enough channels and features, and the alignment, for its kernel for Hopper."""
         merged = self.merged()
         channels = merged.channels // self.groups
-        is_wide = channels >= 32 and channels % self.vector == 0
+        is_wide = channels > 32 and channels % self.vector == 0 and self.features >= 4 * self.vector * self.groups
         return self.suits_phases and is_wide and all(axis.stride <= 16 for axis in merged.axes)
 
     def merged(self) -> "Problem":

@@ -1,20 +1,25 @@
 """Which implementation the default takes. `benchmarks/sweep_conv.py` holds it against measurements."""
 
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._core import extension
 
 
 def why_not_fused(problem: Problem) -> str | None:
-    if problem.channels == problem.features == problem.groups > 1 and problem.phases > 1:
+    channels = problem.channels // problem.groups
+    if problem.groups > 1 and channels < 16 and problem.phases == 1:
+        return "it is slower for narrow groups with no stride"
+    if problem.channels == problem.features == problem.groups > 1:
         return None
     if not problem.suits_phases:
         return "it is slower without tensor cores"
-    if problem.channels > 32:
-        return "it is slower with more than 32 channels"
+    has_boxes = problem.suits_boxes and extension.gpu_traits()[0] == 9
+    if not has_boxes and channels > (32 if channels % problem.vector == 0 else 64):
+        return f"it is slower for {channels} channels without its kernel for Hopper"
     return None
 
 
 def why_not_cudnn(problem: Problem) -> str | None:
-    return None
+    return None if len(problem.axes) == 3 else "it is no faster than XLA with one or two spatial axes"
 
 
 def suits_cells(problem: Problem) -> bool:

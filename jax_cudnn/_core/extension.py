@@ -25,6 +25,12 @@ def gpu() -> Any | None:
         return None
 
 
+def gpu_traits() -> tuple[int, int]:
+    """The major compute capability and the number of multiprocessors; an H100's if this machine has no GPU."""
+    device = gpu()
+    return (9, 132) if device is None else (int(float(device.compute_capability)), device.core_count)
+
+
 def _preload_cudnn() -> None:
     """Loads the cuDNN wheel's library, if installed, so that JAX and the extension share one copy."""
     nvidia = importlib.util.find_spec("nvidia")

@@ -17,7 +17,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import xla
+from jax_cudnn._rnn import rule, xla
 from jax_cudnn._rnn.problem import Problem, State
 from jax_cudnn._rnn.weights import CellWeights
 
@@ -34,10 +34,6 @@ def _declines(problem: Problem) -> str | None:
         return f"cuDNN takes at most {MAX_STEPS} steps, not {problem.steps}"
     if problem.batch * problem.steps * max(problem.widest_input, 4 * problem.hidden * len(problem.reverses)) >= 2**31:
         return "cuDNN takes fewer than 2^31 inputs or gates in a layer"
-    return None
-
-
-def _is_slower(problem: Problem) -> str | None:
     return None
 
 
@@ -140,4 +136,4 @@ def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengt
     return jnp.concatenate(ys, -1), tuple(jnp.concatenate(parts, 1) for parts in zip(*finals))
 
 
-IMPLEMENTATION = Implementation(_layer, _declines, _is_slower)
+IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_cudnn)

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import teams, xla
+from jax_cudnn._rnn import rule, teams, xla
 from jax_cudnn._rnn.problem import Problem, State
 from jax_cudnn._rnn.weights import CellWeights
 
@@ -31,14 +31,6 @@ def _declines(problem: Problem) -> str | None:
     if problem.projection is not None:
         return "it has no projection (w_hr)"
     return teams.obstacle(problem)
-
-
-def _is_slower(problem: Problem) -> str | None:
-    return None
-
-
-def _gates(problem: Problem) -> int:
-    return 4 if problem.cell in ("lstm", "gru") else 1
 
 
 def _pad(array: Array, axis: int, extra: int) -> Array:
@@ -90,7 +82,7 @@ def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[
     projections, state = inputs
     y = ShapeDtypeStruct((*projections.shape[:-1], state[0].shape[-1]), projections.dtype)
     carries = ShapeDtypeStruct((*y.shape, 2), jnp.float32 if y.dtype == jnp.float32 else jnp.float16)
-    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if _gates(problem) == 4 else None)
+    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if problem.is_gated else None)
 
 
 def _call(problem: Problem, backward: bool, operands: list[Any], results: list[Any], aliases: dict[int, int]) -> Any:
@@ -115,7 +107,7 @@ def _words(indices: Any) -> list[Array | None]:
 
 def _four_gates(problem: Problem, w: Array) -> Array:
     """Turns `[G, D, H*gates, ...]` into `[G, D, H*4, ...]`: a plain RNN's other three gates are zero."""
-    return w if _gates(problem) == 4 else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
+    return w if problem.is_gated else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
 
 
 def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bool) -> tuple[Any, Any]:
@@ -165,4 +157,4 @@ _native = partial(
     weight_gradient=_weight_gradient,
 )
 _SWEEPS = {name: _native(name) for name in ("lstm", "gru", "rnn")}
-IMPLEMENTATION = Implementation(_layer, _declines, _is_slower)
+IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_fused)

@@ -40,3 +40,7 @@ class Problem:
     dtype: np.dtype
     precision: Any
     allow_clusters: bool
+
+    @property
+    def is_gated(self) -> bool:
+        return self.cell in ("lstm", "gru")

@@ -9,12 +9,6 @@ MAX_ROWS = 2**29
 _TILE_ROWS, _MAX_TILES, _COUNTER_BYTES = 8, 4, 128
 
 
-def _gpu() -> tuple[int, int]:
-    """The major compute capability and the number of multiprocessors; an H100's if this machine has no GPU."""
-    gpu = extension.gpu()
-    return (9, 132) if gpu is None else (int(float(gpu.compute_capability)), gpu.core_count)
-
-
 def _units(problem: Problem) -> int:
     return -(-problem.hidden // 32) * 32
 
@@ -25,16 +19,21 @@ def blocks(problem: Problem) -> int:
     return _units(problem) // (32 if row_bytes <= 1024 else 16 if row_bytes <= 2048 else 8)
 
 
+def load(problem: Problem) -> float:
+    """How many times over one direction's rows fill the GPU."""
+    return problem.batch * blocks(problem) / (_TILE_ROWS * _MAX_TILES * extension.gpu_traits()[1])
+
+
 def is_clustered(problem: Problem) -> bool:
     """Whether a team is a thread block cluster. Otherwise it trades its state through global memory."""
-    major = _gpu()[0]
+    major = extension.gpu_traits()[0]
     largest = 0 if major < 9 else 16 if major in (9, 10) else 8
     return problem.allow_clusters and blocks(problem) <= largest and problem.hidden * problem.dtype.itemsize <= 1024
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why no team can run this problem here, or None."""
-    major, multiprocessors = _gpu()
+    major, multiprocessors = extension.gpu_traits()
     if problem.hidden > MAX_HIDDEN:
         return f"it takes H up to {MAX_HIDDEN}, not {problem.hidden}"
     if problem.steps > MAX_STEPS:
@@ -53,6 +52,8 @@ def workspace_bytes(problem: Problem, groups: int, batch: int, backward: bool) -
     if is_clustered(problem):
         return 0
     sweeps = groups * len(problem.reverses)
-    tiles = min(sweeps * -(-batch // (_TILE_ROWS * _MAX_TILES)), _gpu()[1] // blocks(problem)) * _MAX_TILES
+    tiles = (
+        min(sweeps * -(-batch // (_TILE_ROWS * _MAX_TILES)), extension.gpu_traits()[1] // blocks(problem)) * _MAX_TILES
+    )
     value_bytes = 4 * blocks(problem) if backward else problem.dtype.itemsize
     return tiles * (2 * _TILE_ROWS * _units(problem) * value_bytes + _COUNTER_BYTES)
