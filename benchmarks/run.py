@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import importlib
 import json
+import sys
+import traceback
 from pathlib import Path
 
 from measure import Row, jax, torch
@@ -27,15 +29,21 @@ def main() -> None:
     setting = {"card": jax.devices()[0].device_kind, "jax": jax.__version__, "torch": torch.__version__}
     setting["cudnn"] = str(torch.backends.cudnn.version())
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
-    rows = []
+    rows, failed = [], []
     for suite in options.suites:
         for name, measure_row in importlib.import_module(f"bench_{suite}").ROWS.items():
             if not options.rows or name in options.rows:
-                row = measure_row()
+                try:
+                    row = measure_row()
+                except Exception:
+                    traceback.print_exc()
+                    failed.append(name)
+                    continue
                 print(describe(row), flush=True)
                 rows.append({"suite": suite, "ratio": row.ratio, **dataclasses.asdict(row)})
                 if options.json:
                     options.json.write_text(json.dumps({**setting, "rows": rows}, indent=1) + "\n")
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

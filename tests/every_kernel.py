@@ -68,4 +68,6 @@ def norm():
 
 
 if __name__ == "__main__":
-    print(len([jax.block_until_ready(results) for results in globals()[sys.argv[1]]()]), "calls")
+    for count, results in enumerate(globals()[sys.argv[1]](), 1):
+        jax.block_until_ready(results)
+        print(count, "calls done", flush=True)

@@ -92,10 +92,10 @@ struct Backward {
     for (int n = 0; n < seat.steps; ++n) {
       const int buffer = n & (kBuffers - 1);
       __pipeline_wait_prior(S::kAhead - 1);
-      Slopes slopes[S::kSlots];
-      bool clear[S::kSlots];
+      Slopes slopes[S::kSlots] = {};
+      bool clear[S::kSlots] = {};
 #pragma unroll
-      for (int slot = 0; slot < S::kSlots; ++slot) {
+      for (int slot = 0; slot < S::kSlots && seat.HasCells(); ++slot) {
         const Tile& tile = tiles[seat.Tile(slot)];
         const int ring = n & (S::kAhead - 1);
         const Carry<E> carry = tile.carries[ring][cell];

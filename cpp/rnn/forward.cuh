@@ -89,10 +89,10 @@ struct Forward {
     const int sum_to = Pin((slice * kTileRows + lane % 4 * 2) * kPitch + warp_unit);
     for (int n = 0; n < seat.steps; ++n) {
       __pipeline_wait_prior(S::kAhead - 1);
-      float4 from_x[S::kSlots];
-      bool clear[S::kSlots];
+      float4 from_x[S::kSlots] = {};
+      bool clear[S::kSlots] = {};
 #pragma unroll
-      for (int slot = 0; slot < S::kSlots; ++slot) {
+      for (int slot = 0; slot < S::kSlots && seat.HasCells(); ++slot) {
         const Tile& tile = tiles[seat.Tile(slot)];
         from_x[slot] = bias + tile.projections[n & (S::kAhead - 1)][cell].Read(gated, seat.unit);
         clear[slot] = sweep.clear && tile.clear[n & (S::kAhead - 1)][cell];
