@@ -92,7 +92,7 @@ KINDS = [
     ("rnn", "cudnn"),
     ("ctc_loss", "fused"),
     ("ctc_align", "fused"),
-    ("conv_data_grad", None),
+    ("conv_data_grad", "fused"),
     ("local_response_normalization", "fused"),
 ]
 
