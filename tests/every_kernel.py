@@ -4,7 +4,6 @@ float16 is left out: its kernels are bfloat16's, with other conversions.
 """
 
 import itertools
-import os
 import sys
 from functools import partial
 
@@ -13,24 +12,37 @@ import jax.numpy as jnp
 import numpy as np
 import random_ctc
 import random_norm
-from random_rnn import CELLS, Case
+from random_rnn import CELLS
 
 import jax_cudnn as jc
+from jax_cudnn._core import extension
+from jax_cudnn._rnn import fused
+from jax_cudnn._rnn.problem import Problem
 
 TYPES = ("bfloat16", "float32")
 rng = np.random.default_rng(0)
 
 
 def rnn():
-    one_tile = [("1", 9, hidden) for hidden in (100, 250, 380, 500, 1000)] + [("0", 9, 250)]
-    more_tiles = [("0", 100, 500), ("0", 200, 500), ("0", 30, 1000), ("0", 60, 1000), ("0", 500, 250)]
+    """The serial part alone, and with lengths unchecked."""
+    one_tile = [(True, 9, hidden) for hidden in (104, 248, 376, 504, 1000)] + [(False, 9, 248)]
+    more_tiles = [(False, 100, 504), (False, 200, 504), (False, 30, 1000), (False, 60, 1000), (False, 500, 248)]
     for i, (dtype, (clusters, batch, hidden)) in enumerate(itertools.product(TYPES, one_tile + more_tiles)):
-        os.environ["JAX_CUDNN_CLUSTERS"] = clusters
         batch //= 1 + (dtype == "float32" and batch > 9)
-        case = Case(CELLS[i % 4], dtype, batch, 3, hidden=hidden, ragged=True, resets=True, reverses=(i % 2 == 1,))
-        arrays, indices = case.data()
-        indices["lengths"][:2] = 3, 2**31 - 1
-        yield case.function("fused")(*arrays, **indices)
+        options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), None, clusters
+        problem = Problem(CELLS[i % 4], batch, 3, hidden, hidden, None, *options)
+        normal = lambda *shape, dtype="float32": rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
+        gates = hidden * (4 if problem.is_gated else 1)
+        weights = normal(1, gates, hidden, dtype=dtype), normal(1, gates)
+        inputs = normal(batch, 3, 1, gates, dtype=dtype), (normal(batch, 1, hidden),) * (1 + (problem.cell == "lstm"))
+        indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)), normal(batch, 3, 1) > 0.1
+        yield _both_sweeps(problem, weights, inputs, indices)
+
+
+@partial(jax.jit, static_argnums=0)
+def _both_sweeps(problem, *arrays):
+    outputs, residuals = fused._forward(problem, *arrays, save=True)
+    return fused._backward(problem, *arrays, residuals, outputs)
 
 
 def ctc():
@@ -62,12 +74,17 @@ def conv():
 
 
 def norm():
-    windows = [((2, 37, 41, 3), size) for size in (4, 9, 13, 17, 19)] + [((2, 301, 3), 6), ((1, 9, 11, 13, 5), 3)]
+    windows = [((2, 37, 41, 3), size) for size in (4, 9, 13, 17, 19)] + [
+        ((24, 200, 200, 1), 4),
+        ((2, 301, 3), 6),
+        ((1, 9, 11, 13, 5), 3),
+    ]
     for dtype, (shape, size) in itertools.product(TYPES, windows):
         yield random_norm.value_and_gradients(*random_norm.draw(rng, shape, dtype), size=size, implementation="fused")
 
 
 if __name__ == "__main__":
+    extension.load()
     for count, results in enumerate(globals()[sys.argv[1]](), 1):
         jax.block_until_ready(results)
         print(count, "calls done", flush=True)

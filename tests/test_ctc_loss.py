@@ -70,6 +70,14 @@ def test_blank_counts_from_the_end(implementation):
 
 
 @implementations()
+@pytest.mark.parametrize("frames", [1, 3])
+def test_certain_labels_have_no_gradient(implementation, frames):
+    logits = np.tile(np.float32([0, 400]), (1, frames, 1))
+    losses, gradient = loss_and_gradient(logits, np.array([[1]]), implementation=implementation)
+    np.testing.assert_allclose([*losses, *gradient.ravel()], 0, atol=1e-6)
+
+
+@implementations()
 def test_loss_is_never_negative(implementation):
     logits = np.zeros((64, 2, 2), np.float32)
     logits[:, :, 1] = np.arange(9, 25, 0.25)[:, None]

@@ -120,6 +120,7 @@ def test_extreme_options(implementation, options, rng):
         ((2, 37, 150, 70), 5, "float32"),
         ((1, 300, 1100, 1), 2, "bfloat16"),
         ((2, 50, 140, 3), 11, "float32"),
+        ((24, 200, 200, 1), 4, "float32"),
         ((2, 30, 60, 8), 10, "float32"),
         ((2, 50, 90, 19), 16, "float32"),
         ((2, 50, 41, 5), 18, "float32"),

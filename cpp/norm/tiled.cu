@@ -34,7 +34,7 @@ struct Queue {
 
 // A thread's place on one axis of the cross-section.
 struct Place {
-  int64_t index;
+  int64_t line, index;
   int before, after;  // Neighbors within reach that are inside the array.
   bool owned;         // Whether this tile writes the results here.
 
@@ -43,7 +43,8 @@ struct Place {
     const int64_t piece = tile % cut.count;
     const int local = thread % cut.extent;
     tile /= cut.count, thread /= cut.extent;
-    index = piece * (cut.extent - 2 * cut.ahead) + local;
+    const int64_t along = piece * (cut.extent - 2 * cut.ahead) + local;
+    line = along / cut.length, index = along % cut.length;
     before = min(index, int64_t{cut.ahead});
     after = min(cut.length - 1 - index, int64_t{cut.ahead});
     owned = (piece == 0 || local >= cut.ahead) && (piece == cut.count - 1 || local < cut.extent - cut.ahead);
@@ -58,11 +59,12 @@ struct Patch {
 // What is the same for all threads, worked out on the host.
 struct March {
   int64_t row_stride;
-  int steps, back, ahead;
+  int first_step, steps, back, ahead;
   int place_bytes, line_bytes;  // From a neighbor to the next one along the width, and along the depth.
 
   explicit March(const Tiling& t)
       : row_stride(t.row_stride()),
+        first_step(t.segments == 1 ? CompiledReach(t.rows.ahead) / kRows : 0),  // Skips rows before the array.
         steps(t.steps()),
         back(t.rows.back),
         ahead(t.rows.ahead),
@@ -100,8 +102,10 @@ struct Column {
     int64_t tile = int64_t{blockIdx.x} * t.tiles_per_block + in_block;
     const Place c(t.channels, tile, thread);
     Place w(t.width, tile, thread), d(t.depth, tile, thread);
+    tile = tile * t.width.lines + w.line;
     const int64_t plane = tile / t.segments, top = tile % t.segments * t.segment_rows, left = t.rows.length - top;
-    const bool exists = in_block < t.tiles_per_block && plane < t.planes && min(c.after, min(w.after, d.after)) >= 0;
+    const bool exists =
+        in_block < t.tiles_per_block && plane < t.planes && !c.line && !d.line && w.line < t.width.lines;
     offset = (plane * t.rows.length + top - kReach) * march.row_stride +
              (d.index * t.width.length + w.index) * t.channels.length + c.index;
     begin = kReach - min(top, t.rows.ahead);
@@ -181,11 +185,12 @@ __global__ void __launch_bounds__(MaxThreads(kReach), kReach <= 2 ? 2 : 1)
     Load(next_x, io.x, at, stride, column.Reads(row));
     Load(next_means, io.means, at - lag, stride, column.Writes(row - kReach) & has_means);
   };
-  int64_t at = column.offset;
-  load(0, at);
+  int row = march.first_step * kRows;
+  int64_t at = column.offset + row * stride;
+  load(row, at);
 
   Queue<2 * kReach> xs, sums, squares;  // Each row's sums of 2 * (x[q] - x) and of (x[q] - x)^2.
-  for (int step = 0, row = 0; step < march.steps; ++step, row += kRows, at += kRows * stride) {
+  for (int step = march.first_step; step < march.steps; ++step, row += kRows, at += kRows * stride) {
     Rows* const staged = &shared[step & 1][threadIdx.x];
     const Rows x = Widen(next_x), means = Widen(next_means);
     *staged = x;
@@ -204,6 +209,7 @@ __global__ void __launch_bounds__(MaxThreads(kReach), kReach <= 2 ? 2 : 1)
     xs.Push(x), sums.Push(sum), squares.Push(square);
 
     const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
+    if (!writes) continue;
     Rows total = {};
     ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
       const float gap = xs.at[i] - means.at[r], count = queued >> i & 1 ? column.count : 0;
@@ -234,13 +240,14 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
     Load(next_x, io.x, at, stride, reads);
     Load(next_means, io.means, at, stride, reads & has_means);
   };
-  int64_t at = column.offset;
-  load(0, at);
+  int row = march.first_step * kRows;
+  int64_t at = column.offset + row * stride;
+  load(row, at);
 
   // Each row's sums of x[q] - x, of pull[p], and of pull[p] * (x - means[p]).
   Queue<2 * kReach> xs, sums, weights, moments;
   Queue<kReach> own_means, own_pulls, directs;
-  for (int step = 0, row = 0; step < march.steps; ++step, row += kRows, at += kRows * stride) {
+  for (int step = march.first_step; step < march.steps; ++step, row += kRows, at += kRows * stride) {
     Rows* const staged = &shared[step & 1][threadIdx.x];
     const Rows x = Widen(next_x), means = Widen(next_means), dy = Widen(next_dy);
     const Rows direct = MakeRows([&](int r) { return dy.at[r] * formula.Gain(next_base[r]); });
@@ -248,9 +255,8 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
     staged[0] = x, staged[kMeans] = means, staged[kPull] = pull;
     load(row + kRows, at + kRows * stride);
     __syncthreads();
-    const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
 
-    Rows weight = {}, moment = {};
+    Rows weight = {}, moment = {}, sum = {};
     march.ForEach(column.mirrored, staged, [&](const Rows* p) {
       const Rows its_means = p[kMeans], its_pull = p[kPull];
 #pragma unroll
@@ -258,21 +264,24 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
         weight.at[r] += its_pull.at[r], moment.at[r] += its_pull.at[r] * (x.at[r] - its_means.at[r]);
       }
     });
-    xs.Push(x), weights.Push(weight), moments.Push(moment), directs.Push(direct);
-    Rows dx = MakeRows([&](int r) { return directs.at[r]; });
+    if (has_means) {
+      march.ForEach(column.window, staged, [&](const Rows* q) {
+        const Rows neighbor = *q;
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) sum.at[r] += neighbor.at[r] - x.at[r];
+      });
+    }
+    xs.Push(x), sums.Push(sum), weights.Push(weight), moments.Push(moment);
+    directs.Push(direct), own_means.Push(means), own_pulls.Push(pull);
+
+    const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
+    if (!writes) continue;
+    Rows dx = MakeRows([&](int r) { return directs.at[r]; }), total = {};
     ForEachRowPair<kReach>(march.ahead, march.back, [&](int r, int i) {
       dx.at[r] -= moments.at[i] + weights.at[i] * (xs.at[kReach + r] - xs.at[i]);
     });
     Store(dx, io.dx, at - lag, stride, writes);
     if (!has_means) continue;
-
-    Rows sum = {}, total = {};
-    march.ForEach(column.window, staged, [&](const Rows* q) {
-      const Rows neighbor = *q;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) sum.at[r] += neighbor.at[r] - x.at[r];
-    });
-    sums.Push(sum), own_means.Push(means), own_pulls.Push(pull);
     ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
       total.at[r] += sums.at[i] + (queued >> i & 1 ? column.count : 0) * (xs.at[i] - own_means.at[r]);
     });

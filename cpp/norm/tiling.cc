@@ -49,14 +49,31 @@ Tiling WithSegments(Tiling tiling, int64_t segments) {
   return tiling;
 }
 
+// Tiles that fill `threads`, cut from the joined lines of as many segments as `blocks` blocks can take.
+std::optional<Tiling> JoinLines(Tiling tiling, int threads, int64_t blocks) {
+  const Cut line = tiling.width;
+  const int places = threads / tiling.channels.extent;
+  if (tiling.depth.length > 1 || line.count == 1) return std::nullopt;
+  const int64_t segments = blocks * (places - 2 * line.ahead) / (tiling.planes * line.length * tiling.channels.count);
+  tiling = WithSegments(tiling, std::max<int64_t>(segments, 1));
+  const int64_t lines = tiling.planes * tiling.segments;
+  tiling.width = *CutAxis({lines * line.length, line.back, line.ahead}, places);
+  tiling.width.length = line.length, tiling.width.lines = lines, tiling.tiles_per_block = 1;
+  return tiling;
+}
+
+// How many threads a multiprocessor holds. With no rows to queue, they need few registers.
+int ResidentThreads(const Axis& rows) { return rows.ahead ? MaxThreads(CompiledReach(rows.ahead)) : 768; }
+
 // In arbitrary units: waves of blocks, times the steps of each, times the cost of a step.
 double EstimateTime(const Tiling& tiling, int element_bytes, int multiprocessors) {
-  const int resident = MaxThreads(CompiledReach(tiling.rows.ahead)) / tiling.block_threads();
+  const int resident = ResidentThreads(tiling.rows) / tiling.block_threads();
   const double waves = CeilDiv(tiling.blocks(), int64_t{multiprocessors} * resident);
   // A tile that takes only some of the channels reads memory in short runs.
   const double run = tiling.channels.extent * element_bytes;
   const double scatter = tiling.channels.count == 1 ? 0 : std::max(8 / run, 32 / run - 0.75);
-  return waves * (tiling.steps() + 3) * (1 + scatter) * (256 + resident * tiling.block_threads());
+  const double warps = CeilDiv(resident * tiling.block_threads(), 128);  // Of the busiest of four schedulers.
+  return waves * (tiling.steps() + 3) * (1 + scatter) * (2 + warps);
 }
 
 }  // namespace
@@ -70,19 +87,21 @@ std::optional<Tiling> PlanTiles(const Problem& problem, int multiprocessors) {
   const int element_bytes = problem.type == FloatType::kF32 ? 4 : 2;
   std::optional<Tiling> best;
   double best_time = INFINITY;
+  const auto consider = [&](const std::optional<Tiling>& tiling) {
+    const double time = tiling ? EstimateTime(*tiling, element_bytes, multiprocessors) : INFINITY;
+    if (time < best_time) best = tiling, best_time = time;
+  };
   for (int threads = MaxThreads(CompiledReach(view.rows.ahead)); threads >= 128; threads /= 2) {
     for (int channels = 512; channels >= 1; channels /= 2) {
       if (channels > threads || channels >= 2 * problem.inner) continue;
       const auto whole = TileCrossSection(view, channels, threads);
       if (!whole) continue;
       // Segments serve to fill the GPU, and each repeats its neighbors' rows: try a few waves' worth.
-      const int64_t per_wave = int64_t{multiprocessors} * (MaxThreads(CompiledReach(view.rows.ahead)) / threads);
+      const int64_t per_wave = int64_t{multiprocessors} * (ResidentThreads(view.rows) / threads);
       for (int waves : {0, 1, 2, 3, 4, 8}) {
         const int64_t segments = waves * per_wave * whole->tiles_per_block / whole->tiles();
-        const Tiling tiling = WithSegments(*whole, std::max<int64_t>(segments, 1));
-        if (const double time = EstimateTime(tiling, element_bytes, multiprocessors); time < best_time) {
-          best = tiling, best_time = time;
-        }
+        consider(WithSegments(*whole, std::max<int64_t>(segments, 1)));
+        consider(JoinLines(*whole, threads, waves * per_wave));
       }
     }
   }

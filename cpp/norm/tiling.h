@@ -2,6 +2,7 @@
 //
 // A thread marches down a segment of rows at one place of the cross-section [depth, width, channels]. A tile is the
 // threads of one patch of the cross-section, which trade values through shared memory; a block holds one or more.
+// Where the width would not divide into full blocks, the lines of all planes and segments are joined before the cut.
 #pragma once
 
 #include <optional>
@@ -22,6 +23,7 @@ constexpr int MaxThreads(int compiled_reach) { return compiled_reach <= 4 ? 512 
 struct Cut {
   int64_t length, count;
   int back, ahead, extent;
+  int64_t lines = 1;  // This many lines of `length` places lie end to end, and are cut as one.
 };
 
 struct Tiling {
@@ -35,7 +37,9 @@ struct Tiling {
   constexpr int64_t row_stride() const { return depth.length * width.length * channels.length; }
   constexpr int tile_threads() const { return depth.extent * width.extent * channels.extent; }
   constexpr int block_threads() const { return (tiles_per_block * tile_threads() + 31) / 32 * 32; }
-  constexpr int64_t tiles() const { return planes * segments * depth.count * width.count * channels.count; }
+  constexpr int64_t tiles() const {
+    return planes * segments / width.lines * depth.count * width.count * channels.count;
+  }
   constexpr int64_t blocks() const { return (tiles() + tiles_per_block - 1) / tiles_per_block; }
   constexpr int steps() const {
     return (segment_rows + 2 * CompiledReach(rows.ahead) + kRowsPerStep - 1) / kRowsPerStep;

@@ -6,6 +6,8 @@
 //   h, c                      [G, D, B, P] and [G, D, B, H]; c is empty unless an LSTM
 //
 // cuDNN honours only lengths on the host, so a ragged call waits for the device.
+//
+// The calls run on a side stream. On XLA's, about one in a few thousand was wrong while other threads launched there.
 #include "common/cudnn.h"
 
 #include <algorithm>
@@ -36,7 +38,7 @@ char* Group(const In& array, int64_t group) {
 // A layer's descriptors and scratch memory.
 class Layer {
  public:
-  Layer(cudaStream_t stream, cudnnForwardMode_t mode) : stream_(stream), mode_(mode) {}
+  Layer(cudaStream_t stream, cudnnForwardMode_t mode) : main_(stream), mode_(mode) {}
 
   ffi::Error Prepare(int device, ffi::ScratchAllocator& scratch, const Options& options, const In& lengths,
                      const Weights& weights, const In& x, const In& h) {
@@ -46,6 +48,7 @@ class Layer {
     directions_ = h.dimensions()[1], outputs_ = h.dimensions()[3];
     gates_ = options.mode == CUDNN_LSTM ? 4 : options.mode == CUDNN_GRU ? 3 : 1;
     const int hidden = weights[kWhh].dimensions()[2] / gates_;
+    RETURN_IF_ERROR(stream_.Find(device, main_));
     RETURN_IF_ERROR(handle_.Borrow(device, stream_));
     RETURN_IF_ERROR(rnn_.Create());
     RETURN_IF_ERROR(cudnnSetRNNDescriptor_v8(rnn_, CUDNN_RNN_ALGO_STANDARD, options.mode, CUDNN_RNN_DOUBLE_BIAS,
@@ -76,6 +79,7 @@ class Layer {
   ffi::Error Forward(int64_t g, const In& lengths, const Weights& weights, const In& x, const In& h0, const In& c0,
                      void* y, void* h1, void* c1) {
     RETURN_IF_ERROR(DescribeSequences(g));
+    RETURN_IF_ERROR(stream_.CatchUp());
     for (const Span& span : spans_) {
       RETURN_IF_ERROR(Copy(span.packed, Group(weights[span.array], g) + span.offset, span.bytes));
     }
@@ -137,8 +141,8 @@ class Layer {
     lengths_.assign(lengths.element_count(), steps_);
     if (!ragged) return ffi::Error::Success();
     RETURN_IF_ERROR(cudaMemcpyAsync(lengths_.data(), lengths.untyped_data(), lengths_.size() * sizeof(int),
-                                    cudaMemcpyDeviceToHost, stream_));
-    RETURN_IF_ERROR(cudaStreamSynchronize(stream_));
+                                    cudaMemcpyDeviceToHost, main_));
+    RETURN_IF_ERROR(cudaStreamSynchronize(main_));
     return ffi::Error::Success();
   }
 
@@ -165,9 +169,10 @@ class Layer {
     return ffi::Error::Success();
   }
 
-  const cudaStream_t stream_;
+  const cudaStream_t main_;
   const cudnnForwardMode_t mode_;
   CudnnHandle handle_;
+  SideStream stream_;
   RnnDescriptor rnn_;
   SequenceDescriptor x_, y_;
   TensorDescriptor h_, c_;

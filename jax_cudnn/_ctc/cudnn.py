@@ -57,11 +57,13 @@ def _corrected(problem: Problem, logits: Array, targets: Targets) -> tuple[Array
     losses, gradient = _call(problem, jnp.maximum(log_probs, _FLOOR), targets, usable)
     # Raising a token to the floor changes nothing unless likely paths then go through it.
     uses_floor = usable & (real & (log_probs < _FLOOR) & (gradient < -1e-15)).any((1, 2))
+    # A frame's gradient sums to 0. Where a row's labels are certain, cuDNN returns the bare softmax, which sums to 1.
+    unbalanced = usable & (real & (abs(gradient.sum(2, keepdims=True)) > 1e-3)).any((1, 2))
 
     empty, is_blank = count == 0, (indices(logits.shape[2]) == problem.blank)[None, None]
     losses = jnp.where(empty, -jnp.where(real & is_blank, log_probs, 0).sum((1, 2)), jnp.where(usable, losses, jnp.inf))
     gradient = jnp.where(empty[:, None, None], jnp.exp(log_probs) - jnp.where(is_blank, 1, 0), gradient)
-    return jnp.where(losses <= 0, 0, losses), jnp.where(real, gradient, 0), uses_floor | undefined
+    return jnp.where(losses <= 0, 0, losses), jnp.where(real, gradient, 0), uses_floor | unbalanced | undefined
 
 
 def _redo(problem: Problem, logits: Array, targets: Targets, rows: Array, losses: Array, gradient: Array) -> Any:
