@@ -28,7 +28,7 @@ constexpr int kSwizzleBytes = 8 * kLineBytes;
 template <typename T, int kPlacesValue, int kChannelsValue>
 struct Shape {
   static constexpr int kPlaces = kPlacesValue, kChannels = kChannelsValue;
-  static constexpr int kBands = kPlaces / (16 * kWarps);  // A warp's bands of 16 places.
+  [[maybe_unused]] static constexpr int kBands = kPlaces / (16 * kWarps);  // A warp's bands of 16 places.
   static constexpr int kStageBytes = (kPlaces + kChannels) * kLineBytes;
   static constexpr int kPitch = (kChannels + 8) * sizeof(T);  // Of the results, padded against bank conflicts.
   static constexpr int kStages = ((225 << 10) - kPlaces * kPitch) / kStageBytes;
