@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv, with or without a GPU.
 PYTHON ?= python3
 BIN := .venv/bin
+# The first GPU's compute capability, such as 90; empty without one.
 GPU := $(firstword $(subst .,,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep '^[0-9]')))
 CUDA := $(if $(GPU),cuda13,)
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cpp -type f)

@@ -72,6 +72,8 @@ def main() -> None:
     for layer in SWEEP:
         arrays, default = layer.arrays()[:count], layer.default()
         functions = {"fused": layer.ours("fused"), "cudnn": layer.ours("cudnn"), "xla": layer.plain}
+        if layer.stride > 100:  # cuDNN takes half a second.
+            del functions["cudnn"]
         times = {name: time_jax(wrap(fn), *arrays, short=True)[0] for name, fn in functions.items()}
         figures = ", ".join(f"{name} {ms:.3f}" for name, ms in times.items())
         print(f"{layer}: {default}, {times['xla'] / times[default]:.2f} times plain JAX | ms: {figures}", flush=True)

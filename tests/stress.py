@@ -4,6 +4,7 @@ import argparse
 import collections
 import concurrent.futures
 import gc
+import hashlib
 import importlib
 import itertools
 import multiprocessing
@@ -76,17 +77,17 @@ def small_workloads():
 
 
 def bits(fn, args):
-    return b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(fn(*args)))
+    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(fn(*args)))).digest()
 
 
 def threads(options):
     """Eight threads calling at once get the bits that one thread gets, from their first call on."""
-    jobs = small_workloads()
+    jobs, rounds = small_workloads(), 10_000  # A race may show once in thousands of calls.
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda job: bits(*job), jobs * 200))
+        results = list(pool.map(lambda job: bits(*job), jobs * rounds))
     alone = [bits(*job) for job in jobs]
     names = itertools.cycle(itertools.product(OPERATIONS, NATIVE))
-    differing = collections.Counter(name for name, a, b in zip(names, results, alone * 200) if a != b)
+    differing = collections.Counter(name for name, a, b in zip(names, results, alone * rounds) if a != b)
     assert not differing, differing
     print(f"{len(results)} calls from 8 threads agree")
 

@@ -209,7 +209,6 @@ __global__ void __launch_bounds__(MaxThreads(kReach), kReach <= 2 ? 2 : 1)
     xs.Push(x), sums.Push(sum), squares.Push(square);
 
     const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
-    if (!writes) continue;
     Rows total = {};
     ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
       const float gap = xs.at[i] - means.at[r], count = queued >> i & 1 ? column.count : 0;
@@ -255,8 +254,9 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
     staged[0] = x, staged[kMeans] = means, staged[kPull] = pull;
     load(row + kRows, at + kRows * stride);
     __syncthreads();
+    const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
 
-    Rows weight = {}, moment = {}, sum = {};
+    Rows weight = {}, moment = {};
     march.ForEach(column.mirrored, staged, [&](const Rows* p) {
       const Rows its_means = p[kMeans], its_pull = p[kPull];
 #pragma unroll
@@ -264,24 +264,21 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
         weight.at[r] += its_pull.at[r], moment.at[r] += its_pull.at[r] * (x.at[r] - its_means.at[r]);
       }
     });
-    if (has_means) {
-      march.ForEach(column.window, staged, [&](const Rows* q) {
-        const Rows neighbor = *q;
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) sum.at[r] += neighbor.at[r] - x.at[r];
-      });
-    }
-    xs.Push(x), sums.Push(sum), weights.Push(weight), moments.Push(moment);
-    directs.Push(direct), own_means.Push(means), own_pulls.Push(pull);
-
-    const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
-    if (!writes) continue;
-    Rows dx = MakeRows([&](int r) { return directs.at[r]; }), total = {};
+    xs.Push(x), weights.Push(weight), moments.Push(moment), directs.Push(direct);
+    Rows dx = MakeRows([&](int r) { return directs.at[r]; });
     ForEachRowPair<kReach>(march.ahead, march.back, [&](int r, int i) {
       dx.at[r] -= moments.at[i] + weights.at[i] * (xs.at[kReach + r] - xs.at[i]);
     });
     Store(dx, io.dx, at - lag, stride, writes);
     if (!has_means) continue;
+
+    Rows sum = {}, total = {};
+    march.ForEach(column.window, staged, [&](const Rows* q) {
+      const Rows neighbor = *q;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sum.at[r] += neighbor.at[r] - x.at[r];
+    });
+    sums.Push(sum), own_means.Push(means), own_pulls.Push(pull);
     ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
       total.at[r] += sums.at[i] + (queued >> i & 1 ? column.count : 0) * (xs.at[i] - own_means.at[r]);
     });
