@@ -41,7 +41,7 @@ def check_wheel(wheel):
 def check(source, work, dist):
     native = source != "pure"
     package = {"wheel": "*.whl", "sdist": "*.tar.gz", "pure": "*.tar.gz"}.get(source)
-    url = next(dist.glob(package)).as_uri() if package else f"git+{ROOT.as_uri()}"
+    url = next(dist.glob(package)).as_uri() if package else f"git+file://localhost{ROOT}"  # Older pips need a host.
     cuda = "jax-cudnn[cuda13]" if shutil.which("nvidia-smi") else "nvidia-cudnn-cu13>=9.19,<10"
     env = {} if native else {"JAX_CUDNN_PURE_PYTHON": "1", "CXX": "false"}
     python = environment(work / source, f"jax-cudnn[examples] @ {url}", *[cuda] * native, **env)
