@@ -4,7 +4,6 @@ import argparse
 import collections
 import concurrent.futures
 import gc
-import hashlib
 import importlib
 import itertools
 import multiprocessing
@@ -21,6 +20,7 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_ge
 
 import jax
 import numpy as np
+from support import bits
 
 import jax_cudnn as jc
 
@@ -76,16 +76,16 @@ def small_workloads():
     return [workload(operation, implementation, 4, 12, 16) for operation in OPERATIONS for implementation in NATIVE]
 
 
-def bits(fn, args):
-    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(fn(*args)))).digest()
+def run(fn, args):
+    return bits(fn(*args))
 
 
 def threads(options):
     """Eight threads calling at once get the bits that one thread gets, from their first call on."""
     jobs, rounds = small_workloads(), 10_000  # A race may show once in thousands of calls.
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda job: bits(*job), jobs * rounds))
-    alone = [bits(*job) for job in jobs]
+        results = list(pool.map(lambda job: run(*job), jobs * rounds))
+    alone = [run(*job) for job in jobs]
     names = itertools.cycle(itertools.product(OPERATIONS, NATIVE))
     differing = collections.Counter(name for name, a, b in zip(names, results, alone * rounds) if a != b)
     assert not differing, differing
@@ -142,16 +142,16 @@ def out_of_memory(options):
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.02"
     for implementation in NATIVE:
         small = workload("rnn", implementation, 4, 12, 16)
-        before = bits(*small)
+        before = run(*small)
         rows = jax.devices()[0].memory_stats()["bytes_limit"] // (5 * 1000 * 256 * 4)  # x fits; its gates don't.
         try:
-            bits(*workload("rnn", implementation, rows, 1000, 256))
+            run(*workload("rnn", implementation, rows, 1000, 256))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             assert "RESOURCE_EXHAUSTED" in str(error), error
             print(f"{implementation}: {str(error)[:110]}")
         else:
             raise AssertionError("the call fitted in memory")
-        assert bits(*small) == before
+        assert run(*small) == before
 
 
 def cost(fn, args):

@@ -1,5 +1,7 @@
 """What the tests of all operations share."""
 
+import hashlib
+
 import jax
 import numpy as np
 import pytest
@@ -25,6 +27,11 @@ def assert_close(actual, expected, tolerance):
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     errors = {jax.tree_util.keystr(path): relative_error(a, e) for (path, a), e in pairs}
     assert all(error <= tolerance for error in errors.values()), errors
+
+
+def bits(tree):
+    """A digest that two results share only if all their bits agree."""
+    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(tree))).digest()
 
 
 def lower_for_cuda(fn, *args):

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from random_conv import TF32_TOLERANCE, TOLERANCES, check, check_random_problem, with_gradients
-from support import assert_close, implementations
+from support import assert_close, bits, implementations
 
 import jax_cudnn as jc
 
@@ -211,7 +211,7 @@ def test_threads_and_repeats_get_the_same_bits(implementation, rng):
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     run = with_gradients(partial(jc.conv_transpose, strides=2, implementation=implementation)).lower(*arrays).compile()
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: b"".join(np.asarray(a).tobytes() for a in run(*arrays)), range(12)))) == 1
+        assert len(set(pool.map(lambda _: bits(run(*arrays)), range(12)))) == 1
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import numpy as np
 import oracle_ctc as oracle
 import pytest
 from random_ctc import check_random_problem, draw, loss_and_gradient
-from support import implementations
+from support import bits, implementations
 
 import jax_cudnn as jc
 
@@ -147,7 +147,7 @@ def test_runs_give_the_same_bits(implementation, rng):
     arrays = jax.device_put(draw(rng, 16, 300, 5, 120))
     loss = lambda x, y, *n: jc.ctc_loss(x, y, logit_lengths=n[0], label_lengths=n[1], implementation=implementation)
     step = jax.jit(jax.value_and_grad(lambda *arrays: loss(*arrays).sum()))
-    assert len({b"".join(np.asarray(a).tobytes() for a in step(*arrays)) for _ in range(10)}) == 1
+    assert len({bits(step(*arrays)) for _ in range(10)}) == 1
 
 
 @implementations("fused")

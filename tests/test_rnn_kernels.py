@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from random_rnn import CELLS, Case
-from support import implementations, lower_for_cuda, relative_error
+from support import bits, implementations, lower_for_cuda, relative_error
 
 import jax_cudnn as jc
 
@@ -71,10 +71,9 @@ def test_same_bits_over_100_runs_from_four_threads(hidden, implementation):
     case = Case("lstm", "bfloat16", 21, 20, hidden=hidden, reverses=(False, True), ragged=True)
     arrays, indices = jax.device_put(case.data())
     fn = case.function(implementation)
-    bits = lambda _: b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(fn(*arrays, **indices)))
-    first = bits(0)
+    first = bits(fn(*arrays, **indices))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda i: bits(i) == first, range(100)))
+        assert all(pool.map(lambda _: bits(fn(*arrays, **indices)) == first, range(100)))
 
 
 @gpu
