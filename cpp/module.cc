@@ -21,6 +21,4 @@ NB_MODULE(_native, m) {
     return version;
   });
   m.def("cudnn_version", [] { return cudnnGetVersion(); });
-  m.attr("cudnn_build_version") = CUDNN_VERSION;
-  m.attr("cuda_build_version") = CUDART_VERSION;
 }

@@ -74,7 +74,7 @@ struct Tile {
 
 template <typename S>
 struct Ring {
-  hopper::Barrier *full, *empty;
+  Barrier full, empty;  // The first stage's.
   uint32_t stages;
   int slot = 0, parity = 0;
 
@@ -101,9 +101,9 @@ __device__ void Fetch(const Params& p, const Layout& layout, const Tile& tile, R
         const int tap = (wz * p.axes[1].window + wy) * p.axes[2].window + wx;
 #pragma unroll 1
         for (int k = first; k < first + p.features; k += kLineBytes / sizeof(typename S::Element), ring.Advance()) {
-          hopper::Barrier& full = ring.full[ring.slot];
+          const Barrier full = ring.full[ring.slot];
           ring.empty[ring.slot].Wait(ring.parity ^ 1);
-          full.Expect(S::kStageBytes);
+          full.ArriveExpecting(S::kStageBytes);
           hopper::Load(ring.Dy(), layout.dy, full, k, x, y, z, tile.row);
           hopper::LoadForBoth(ring.Kernel() + half * kLineBytes, layout.kernel, full, k,
                               tile.panel * S::kChannels + half, tap);
@@ -182,12 +182,13 @@ template <typename S>
 __global__ void __launch_bounds__(kThreads, 1)
     BoxesKernel(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  __shared__ hopper::Barrier full[S::kStages], empty[S::kStages];
+  __shared__ uint64_t barriers[2 * S::kStages];
   extern __shared__ char shared[];
   char* const stages = shared + -__cvta_generic_to_shared(shared) % kSwizzleBytes;
+  const Barrier full{uint32_t(__cvta_generic_to_shared(barriers))}, empty = full[S::kStages];
   Ring<S> ring{full, empty, uint32_t(__cvta_generic_to_shared(stages))};
   if (threadIdx.x < S::kStages) full[threadIdx.x].Init(1), empty[threadIdx.x].Init(2 * kWarps);
-  hopper::SyncCluster();
+  SyncCluster();
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first = blockIdx.x / 2, clusters = gridDim.x / 2;
   if (warp < kWarps) {
@@ -203,7 +204,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int index = first; index < layout.pairs; index += clusters) Fetch(p, layout, Tile(layout, index), ring);
   }
   __syncwarp();
-  hopper::SyncCluster();  // No block may leave while the other can still signal it.
+  SyncCluster();  // No block may leave while the other can still signal it.
 #endif
 }
 

@@ -115,7 +115,8 @@ cudaError_t Launch(const Params& p, cudaStream_t stream) {
   constexpr int kVector = 16 / sizeof(T);
   const bool depthwise = p.channels == 1 && p.features == 1 && p.groups % kVector == 0;
   const int threads_per_place = depthwise ? p.groups / kVector : p.groups * p.channels;
-  const int vector = depthwise || p.features % kVector == 0 ? kVector : 1;
+  constexpr int kFeatures = sizeof(T) > 2 ? kVector : 1;  // So many features of 16 bits go to the tensor cores.
+  const int vector = depthwise ? kVector : p.features % kFeatures == 0 ? kFeatures : 1;
   Grid grid = {0, threads_per_place, p.groups * p.features / vector, threads_per_place, p.channels};
   for (int a = 0; a < 3; ++a) {
     const Axis& axis = p.axes[a];
@@ -126,7 +127,7 @@ cudaError_t Launch(const Params& p, cudaStream_t stream) {
   }
   grid.threads = CeilDiv(p.batch, kRows) * grid.threads_per_row;
   const auto kernel = depthwise    ? DirectKernel<T, kVector, true>
-                      : vector > 1 ? DirectKernel<T, kVector, false>
+                      : vector > 1 ? DirectKernel<T, kFeatures, false>
                                    : DirectKernel<T, 1, false>;
   kernel<<<CeilDiv(grid.threads, kThreads), kThreads, 0, stream>>>(p, grid);
   return cudaGetLastError();

@@ -8,53 +8,27 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/cluster.cuh"
+
 namespace jax_cudnn::conv::hopper {
 
 constexpr int kLineBytes = 128;  // Of a factor's rows in shared memory, which are swizzled in groups of 8.
 
-__device__ inline void SyncCluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-struct Barrier {
-  uint64_t state;
-
-  __device__ uint32_t Address() const { return __cvta_generic_to_shared(&state); }
-  __device__ void Init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(Address()),
-                 "r"(arrivals)
-                 : "memory");
-  }
-  __device__ void Expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Address()), "r"(bytes) : "memory");
-  }
-  __device__ void ArriveIn(int block) {
-    asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
-                 :
-                 : "r"(Address()), "r"(block)
-                 : "memory");
-  }
-  __device__ void Wait(int parity) {
-    asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W;}" ::"r"(Address()),
-                 "r"(parity)
-                 : "memory");
-  }
-};
-
 // Starts to load a box of a tensor of five axes, innermost first. What lies outside the tensor is zero.
-__device__ inline void Load(uint32_t to, const CUtensorMap& map, const Barrier& done, int a, int b, int c, int d,
-                            int e) {
+__device__ inline void Load(uint32_t to, const CUtensorMap& map, Barrier done, int a, int b, int c, int d, int e) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
-      "l"(&map), "r"(done.Address()), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e)
+      "l"(&map), "r"(done.address), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e)
       : "memory");
 }
 
 // The same for three axes, into both blocks of a cluster.
-__device__ inline void LoadForBoth(uint32_t to, const CUtensorMap& map, const Barrier& done, int a, int b, int c) {
+__device__ inline void LoadForBoth(uint32_t to, const CUtensorMap& map, Barrier done, int a, int b, int c) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
-      "l"(&map), "r"(done.Address()), "r"(a), "r"(b), "r"(c), "h"(uint16_t{0b11})
+      "l"(&map), "r"(done.address), "r"(a), "r"(b), "r"(c), "h"(uint16_t{0b11})
       : "memory");
 }
 

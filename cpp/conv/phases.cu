@@ -16,7 +16,7 @@
 
 #include "conv/indexing.cuh"
 #include "conv/kernels.h"
-#include "conv/mma.cuh"
+#include "conv/staging.cuh"
 
 namespace jax_cudnn::conv {
 namespace {
@@ -143,9 +143,9 @@ __device__ void AddTaps(float (&sums)[kCells][kTiles][4], uint32_t stage, int pl
       const int offset = (tap * columns + tile * 16) * kChunkBytes;
       const uint4 low = LoadFragments<T>(halves[0] + offset), high = LoadFragments<T>(halves[1] + offset);
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) MultiplyAdd<T>(sums[i][tile], low, dy[i + tap].x, dy[i + tap].y);
+      for (int i = 0; i < kCells; ++i) Mma<T>(sums[i][tile], low, dy[i + tap].x, dy[i + tap].y);
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) MultiplyAdd<T>(sums[i][tile], high, dy[i + tap].z, dy[i + tap].w);
+      for (int i = 0; i < kCells; ++i) Mma<T>(sums[i][tile], high, dy[i + tap].z, dy[i + tap].w);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "common/approximate.cuh"
 #include "ctc/kernels.h"
 
 namespace jax_cudnn::ctc {
@@ -25,19 +26,6 @@ cudaError_t WithLogitType(FloatType type, Launch launch) {
       return cudaErrorInvalidValue;
   }
   return cudaGetLastError();
-}
-
-// These two take denormals for 0, and so are one instruction each.
-__device__ inline float FastExp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-__device__ inline float FastReciprocal(float x) {
-  float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
 }
 
 constexpr float kLog2e = 1.44269504089f;

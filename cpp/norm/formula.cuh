@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "common/approximate.cuh"
 #include "norm/norm.h"
 
 namespace jax_cudnn::norm {
@@ -13,17 +14,9 @@ namespace jax_cudnn::norm {
 template <typename T>
 using SumOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Single instructions, good to about 2^-22. CUDA's own intrinsics spend more on subnormals than on the function.
-#define JAX_CUDNN_APPROXIMATE(name, instruction)          \
-  __device__ inline float name(float x) {                 \
-    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
-    return x;                                             \
-  }
-JAX_CUDNN_APPROXIMATE(Log2, "lg2")
-JAX_CUDNN_APPROXIMATE(Exp2, "ex2")
-JAX_CUDNN_APPROXIMATE(Reciprocal, "rcp")
-#undef JAX_CUDNN_APPROXIMATE
-
+__device__ inline float Log2(float x) { return FastLog2(x); }
+__device__ inline float Exp2(float x) { return FastExp2(x); }
+__device__ inline float Reciprocal(float x) { return FastReciprocal(x); }
 __device__ inline double Log2(double x) { return log2(x); }
 __device__ inline double Exp2(double x) { return exp2(x); }
 __device__ inline double Reciprocal(double x) { return 1 / x; }

@@ -1,11 +1,7 @@
-// What differs between float16, bfloat16 and float32: storage, the matrix instruction, and the activations.
+// What differs between float16, bfloat16 and float32: storage, the factors of a product, and the activations.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
+#include "common/mma.cuh"
 
 namespace jax_cudnn::rnn {
 
@@ -22,16 +18,10 @@ __device__ Pack<E, 4> PackGates(float4 v) {
   return {{E(v.x), E(v.y), E(v.z), E(v.w)}};
 }
 
-// A factor of a matrix product. Left alone, the tensor cores would truncate float32 rather than round it.
+// A factor of a matrix product.
 template <typename E>
 __device__ E Factor(float value) {
-  if constexpr (kIsWide<E>) {
-    uint32_t bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return __uint_as_float(bits);
-  } else {
-    return E(value);
-  }
+  return E(kIsWide<E> ? __uint_as_float(RoundToTf32(__float_as_uint(value))) : value);
 }
 
 // The weights of 16 outputs for 64 bytes of depth, in the registers of two matrix instructions. A lane holds
@@ -48,35 +38,13 @@ class Fragment {
 
   // Adds the product with 8 rows to two sums, whose chains of instructions then overlap.
   __device__ void MultiplyAdd(uint4 rows, float4 (&sums)[2]) const {
-    Mma(sums[0], first_, rows.x, rows.y);
-    Mma(sums[1], second_, rows.z, rows.w);
+    Mma<E>(sums[0], first_, rows.x, rows.y);
+    Mma<E>(sums[1], second_, rows.z, rows.w);
   }
 
  private:
   __device__ static uint4 Fetch(const E* source) {
-    const uint4 v = __ldg(reinterpret_cast<const uint4*>(source));
-    if constexpr (kIsWide<E>) {
-      auto round = [](uint32_t bits) { return __float_as_uint(Factor<float>(__uint_as_float(bits))); };
-      return {round(v.x), round(v.y), round(v.z), round(v.w)};
-    } else {
-      return v;
-    }
-  }
-
-  __device__ static void Mma(float4& d, uint4 a, uint32_t b0, uint32_t b1) {
-#define MMA(shape, type)                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                 \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-    if constexpr (kIsWide<E>) {
-      MMA("m16n8k8", "tf32");
-    } else if constexpr (std::is_same_v<E, __half>) {
-      MMA("m16n8k16", "f16");
-    } else {
-      MMA("m16n8k16", "bf16");
-    }
-#undef MMA
+    return RoundFactors<E>(__ldg(reinterpret_cast<const uint4*>(source)));
   }
 
   uint4 first_, second_;

@@ -6,6 +6,7 @@
 // so has read n. The inbox beyond `bytes` stays zero.
 #pragma once
 
+#include "common/cluster.cuh"
 #include "rnn/team.cuh"
 
 namespace jax_cudnn::rnn {
@@ -26,21 +27,20 @@ class ClusterExchange {
   __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
       : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
     __shared__ uint64_t barriers[2];
-    barriers_ = Pin(__cvta_generic_to_shared(barriers));
+    barriers_.address = Pin(__cvta_generic_to_shared(barriers));
     ZeroShared(inbox, kInboxBytes);
-    if (threadIdx.x < 2) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Barrier(threadIdx.x)) : "memory");
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    Sync();
+    if (threadIdx.x < 2) barriers_[threadIdx.x].Init(1);
+    SyncCluster();
   }
   // No block may leave while another can still write to it.
-  __device__ ~ClusterExchange() { Sync(); }
+  __device__ ~ClusterExchange() { SyncCluster(); }
 
   __device__ void Send(int n, int, int block, int offset, uint4 v) const {
     if (block >= gridDim.x) return;
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
                  :
-                 : "r"(In(block, inbox_address_ + Place(n) + offset)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
-                   "r"(In(block, Barrier(n)))
+                 : "r"(InBlock(block, inbox_address_ + Place(n) + offset)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+                   "r"(InBlock(block, barriers_[n & 1].address))
                  : "memory");
   }
 
@@ -52,31 +52,19 @@ class ClusterExchange {
   }
 
   __device__ void Publish(int n) const {
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Barrier(n)), "r"(bytes_) : "memory");
-    }
+    if (threadIdx.x == 0) barriers_[n & 1].ArriveExpecting(bytes_);
   }
 
-  __device__ void Receive(int n) const {
-    asm volatile(
-        "{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W;}" ::"r"(Barrier(n)),
-        "r"((n >> 1) & 1)
-        : "memory");
-  }
+  __device__ void Receive(int n) const { barriers_[n & 1].Wait((n >> 1) & 1); }
 
   __device__ const char* Inbox(int n, int) const { return inbox_ + Place(n); }
 
  private:
   __device__ static int Place(int n) { return (n & 1) * kCapacity; }
-  __device__ uint32_t Barrier(int n) const { return barriers_ + (n & 1) * sizeof(uint64_t); }
-  __device__ static void Sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-  __device__ static uint32_t In(int block, uint32_t address) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-    return address;
-  }
 
   char* inbox_;
-  uint32_t inbox_address_, barriers_, bytes_;
+  uint32_t inbox_address_, bytes_;
+  Barrier barriers_;
 };
 
 // A team is a row of a cooperative grid, whose blocks the driver makes resident all at once or not at all, so waiting

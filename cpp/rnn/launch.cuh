@@ -50,13 +50,15 @@ Variant FirstThatFits(int hidden, bool backward) {
   return {};
 }
 
-// A cluster's step costs as much again for each tile, so it serves only one.
+// A cluster's step costs as much again for each tile, so it serves only one. Up to 256 units of 16 bits, two blocks of
+// one tile fit a multiprocessor, so more tiles gain nothing.
 template <typename E>
 std::vector<Variant> Candidates(int hidden, const Launch& launch) {
   if (!launch.clustered) {
+    constexpr int kLeast = kIsWide<E> ? 256 : 512;
     return {FirstThatFits<E, 1, false, 256, 512, 1024>(hidden, launch.backward),
-            FirstThatFits<E, 2, false, 256, 512, 1024>(hidden, launch.backward),
-            FirstThatFits<E, 4, false, 256, 512, 1024>(hidden, launch.backward)};
+            FirstThatFits<E, 2, false, kLeast, 512, 1024>(hidden, launch.backward),
+            FirstThatFits<E, 4, false, kLeast, 512, 1024>(hidden, launch.backward)};
   }
   if constexpr (kIsWide<E>) {
     return {FirstThatFits<E, 1, true, 128, 256>(hidden, launch.backward)};

@@ -33,15 +33,13 @@ def is_clustered(problem: Problem) -> bool:
 
 def obstacle(problem: Problem) -> str | None:
     """Why no team can run this problem here, or None."""
-    major, multiprocessors = extension.gpu_traits()
+    multiprocessors = extension.gpu_traits()[1]
     if problem.hidden > MAX_HIDDEN:
         return f"it takes H up to {MAX_HIDDEN}, not {problem.hidden}"
     if problem.steps > MAX_STEPS:
         return f"it takes at most {MAX_STEPS} steps, not {problem.steps}"
     if problem.batch > MAX_ROWS:
         return f"it takes at most {MAX_ROWS} rows, not {problem.batch}"
-    if major < 8:
-        return "it needs an Ampere GPU or a later one"
     if blocks(problem) > multiprocessors:
         return f"H = {problem.hidden} needs {blocks(problem)} multiprocessors, and this GPU has {multiprocessors}"
     return None

@@ -1,0 +1,17 @@
+// Functions of one instruction each, good to about 2^-22. They take subnormals for 0, on which CUDA's own intrinsics
+// spend more than on the function.
+#pragma once
+
+namespace jax_cudnn {
+
+#define APPROXIMATE(name, instruction)                    \
+  __device__ inline float name(float x) {                 \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
+  }
+APPROXIMATE(FastLog2, "lg2")
+APPROXIMATE(FastExp2, "ex2")
+APPROXIMATE(FastReciprocal, "rcp")
+#undef APPROXIMATE
+
+}  // namespace jax_cudnn
