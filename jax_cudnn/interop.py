@@ -38,7 +38,8 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str | None = None) -> list
     stems = {"weight_ih", "weight_hh", *(match["stem"] for match in own)}
     stems |= {"bias_ih", "bias_hh"} if stems & {"bias_ih", "bias_hh"} else set()
     keys = [name for cell in names.of_stack(layers, bidirectional) for name in cell if name.startswith(tuple(stems))]
-    _check_keys("from_torch", [k for k in map(str, state_dict) if k.startswith(prefix)], [prefix + k for k in keys])
+    given = [k for k in map(str, state_dict) if k.startswith(prefix) and k != "rngs"]  # That is NNX's dropout stream.
+    _check_keys("from_torch", given, [prefix + k for k in keys])
     params = {key: _array("from_torch", prefix + key, state_dict[prefix + key]) for key in keys}
     return names.unflatten(params, layers, bidirectional)
 
@@ -236,4 +237,6 @@ def _array(op: str, name: str, value: Any) -> Array:
         value = tensor.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(tensor.dtype) else tensor.numpy()
     elif hasattr(value, "get_value"):  # An NNX variable.
         value = value[...]
+    elif hasattr(value, "unbox"):  # A Linen parameter with metadata.
+        value = value.unbox()
     return jnp.asarray(checks.floats(op, name, value).copy())

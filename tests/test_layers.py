@@ -288,3 +288,29 @@ def test_conv_transpose_groups(rng, transpose_kernel, shape):
 def test_conv_transpose_errors(options, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(our_linen.ConvTranspose(4, **{"kernel_size": 2, **options}).init, jax.random.key(0), X)
+
+
+def test_conv_transpose_checks_its_input_features():
+    with pytest.raises(ValueError, match="expected 4 features in its last axis"):
+        our_nnx.ConvTranspose(4, 4, 3, kernel_init=noise, rngs=nnx.Rngs(0))(X)
+
+
+def test_conv_transpose_takes_a_numpy_window_and_an_empty_circle():
+    layer = our_nnx.ConvTranspose(3, 4, np.array([3]), 2, padding="CIRCULAR", kernel_init=noise, rngs=nnx.Rngs(0))
+    assert [y.shape for y in jax.eval_shape(lambda: [layer(X), layer(X[:, :0])])] == [(2, 8, 4), (2, 0, 4)]
+
+
+@pytest.mark.parametrize(("given", "stored"), [(("in", "out"), ("out", "in")), (("in",), (None, "in"))])
+def test_axis_names_follow_the_transposed_weights(given, stored):
+    params = our_linen.GRU(4, kernel_init=nn.with_partitioning(noise, given)).init(jax.random.key(0), X)["params"]
+    with jax.set_mesh(jax.make_mesh((1, 1), ("in", "out"), axis_types=(jax.sharding.AxisType.Auto,) * 2)):
+        layer = our_nnx.GRU(3, 4, kernel_init=nnx.with_partitioning(noise, given), rngs=nnx.Rngs(0))
+    specs = nn.get_partition_spec(params), nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(layer)))
+    for spec, tree in zip(specs, (params, nnx.state(layer))):
+        assert spec["weight_ih_l0"] == jax.sharding.PartitionSpec(*stored)
+        np.testing.assert_array_equal(interop.from_torch(tree)[0].w_ih, noise(None, (3, 12), "f").T)
+
+
+def test_from_torch_skips_the_dropout_stream():
+    layer = our_nnx.GRU(3, 4, dropout=0.1, rngs=nnx.Rngs(0))
+    assert_close(interop.from_torch(nnx.state(layer)), layer.get_weights(), 0)

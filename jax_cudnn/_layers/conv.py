@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import jax_cudnn as jc
@@ -19,7 +20,7 @@ def kernel_shape(window: Any, inputs: int, outputs: int, groups: int, transposed
             f"and the {outputs} output features"
         )
     first, second = (outputs, inputs) if transposed else (inputs, outputs)
-    return (*(window if isinstance(window, Sequence) else [window]), first // groups, second)
+    return (*np.atleast_1d(window).tolist(), first // groups, second)
 
 
 def masked(layer: Any, kernel: Array) -> Array:
@@ -35,6 +36,8 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
     rank = len(window)
     if x.ndim <= rank:
         raise ValueError(f"ConvTranspose: inputs has shape {x.shape}; expected {rank} spatial axes, then features")
+    if x.shape[-1] != (features := kernel.shape[-1] if layer.transpose_kernel else kernel.shape[-2] * groups):
+        raise ValueError(f"ConvTranspose: inputs has shape {x.shape}; expected {features} features in its last axis")
     batch = x.shape[: -rank - 1]
     x = x.reshape(math.prod(batch), *x.shape[-rank - 1 :])
     if not layer.transpose_kernel:  # [*window, in/groups, out] becomes [*window, out/groups, in].
@@ -85,6 +88,8 @@ def _crop(padding: Any, reach: int, stride: int) -> Sequence[int]:
 
 def _wrap(y: Array, axis: int, period: int, round_up: bool) -> Array:
     """Centers an axis in an odd number of periods, and sums them."""
+    if not period:
+        return lax.slice_in_dim(y, 0, 0, axis=axis)
     spare = (period - y.shape[axis]) % (2 * period)
     low = (spare + round_up) // 2
     y = jnp.pad(y, [(low, spare - low) if a == axis else (0, 0) for a in range(y.ndim)])

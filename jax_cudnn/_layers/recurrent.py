@@ -1,5 +1,6 @@
 """The recurrent layers' parameters and call."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_cudnn as jc
 from jax_cudnn._layers import names
@@ -44,9 +46,26 @@ def parameters(
         if given is None:
             return uniform
         # Flax's initializers take the first axis for the inputs, and here it is the outputs.
-        return lambda key, shape, dtype: jax.tree.map(jnp.transpose, given(key, shape[::-1], dtype))
+        return lambda key, shape, dtype: _transposed(given(key, shape[::-1], dtype), len(shape))
 
     return {name: (initializer(name), shape) for name, shape in shapes.items()}
+
+
+def _transposed(drawn: Any, rank: int) -> Any:
+    """Transposes what an initializer drew. Flax's `with_partitioning` puts it in a box, with the names of its axes."""
+
+    def reverse(axes: Any) -> Any:
+        if isinstance(axes, NamedSharding):
+            return axes.update(spec=reverse(axes.spec))
+        flipped = (*axes, *[None] * (rank - len(axes)))[::-1]
+        return PartitionSpec(*flipped) if isinstance(axes, PartitionSpec) else flipped
+
+    if hasattr(drawn, "raw_value"):  # NNX's box.
+        keys = ("out_sharding", "sharding_names", "sharding")  # In different versions of Flax.
+        flipped = {key: reverse(axes) for key, axes in drawn.metadata.items() if key in keys and axes}
+        return dataclasses.replace(drawn, raw_value=drawn.raw_value.T, metadata={**drawn.metadata, **flipped})
+    drawn = jax.tree.map(jnp.transpose, drawn)
+    return drawn.replace(names=reverse(drawn.names)) if hasattr(drawn, "names") else drawn
 
 
 def apply(layer: Any, params: Mapping[str, Array], x: Any, state: Any, key: Array | None, **arguments: Any) -> Any:
