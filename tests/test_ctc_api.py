@@ -155,3 +155,10 @@ def test_a_sharded_batch_stays_sharded(example, mode):
 def test_export_with_symbolic_shapes(example):
     specs = jax.export.symbolic_args_specs(example[0], ("b, t, v", "b, l", "b", "b"))
     assert_close(jax.export.export(jax.jit(everything))(*specs).call(*example[0]), example[1], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_wide_labels_do_not_wrap_into_range(dtype):
+    labels = np.array([[1, 2], [1, 2**32 + 2], [1, 2**32 + 2]], dtype)
+    loss = jax.jit(lambda counts: jc.ctc_loss(Z.repeat(3, 0), labels, label_lengths=counts))(np.array([2, 2, 1]))
+    assert np.isnan(loss).tolist() == [False, True, False]

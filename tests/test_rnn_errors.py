@@ -70,3 +70,8 @@ def test_a_traced_option_is_refused():
 def test_the_default_precision_is_obeyed():
     with jax.default_matmul_precision("highest"), pytest.raises(NotImplementedError, match="TF32"):
         jc.lstm(X, [W], implementation="fused")
+
+
+def test_an_empty_list_of_resets_is_no_error():
+    y, _ = jc.gru(np.ones((2, 0, 3), "f"), jc.init_weights(jax.random.key(0), "gru", 3, 4), resets=[[], []])
+    assert y.shape == (2, 0, 4)

@@ -174,6 +174,8 @@ def _check(
     logit_lengths = checks.lengths(name, "logit_lengths", logit_lengths, batch, frames)
     label_lengths = checks.lengths(name, "label_lengths", label_lengths, batch, labels.shape[1])
     _check_labels(name, labels, label_lengths, vocabulary, blank)
+    if isinstance(labels, np.ndarray) and labels.itemsize == 8:  # jit would wrap them into 32 bits.
+        labels = np.where(labels >> 31 == 0, labels.astype(np.int32), -1)
     problem = Problem(shape, labels.shape[1], checks.promote(logits), blank, bool(time_major), zero_infinity)
     return problem, logits, labels, logit_lengths, label_lengths
 
