@@ -85,11 +85,19 @@ def test_float64_survives_a_large_offset(implementation, offset, rng):
 
 
 @implementations()
-def test_an_outlier_costs_its_neighbors_no_digits(implementation, rng):
-    x, means, dy = draw(rng, (1, 30, 30, 2))
-    x[0, 14, 15] = 1e6
-    y = jc.divisive_normalization(x, means, size=9, **STRONG, implementation=implementation)
-    np.testing.assert_allclose(y, oracle_norm.normalize(x, means, dy, size=9, **STRONG)[0], rtol=1e-5)
+@pytest.mark.parametrize("size", [6, 9, 16])
+def test_an_outlier_costs_its_neighbors_no_digits(implementation, size, rng):
+    x, means, dy = draw(rng, (1, 30, 30, 4))
+    x[0, range(12, 16), 15, range(4)] = 1e6  # The kernels take four rows at a time.
+    y = jc.divisive_normalization(x, means, size=size, **STRONG, implementation=implementation)
+    np.testing.assert_allclose(y, oracle_norm.normalize(x, means, dy, size=size, **STRONG)[0], rtol=1e-5)
+
+
+@implementations("xla", "fused")
+@pytest.mark.parametrize("size", range(1, 19))
+def test_each_size_of_window(implementation, size, rng):
+    """The kernels sum each size in its own way. The rows vary too, as they are finished four at a time."""
+    compare(*draw(rng, (1, 21 + size // 2 % 4, 19, 2), offset=1e4), implementation, size=size, **STRONG)
 
 
 @implementations("xla", "fused")
@@ -215,3 +223,20 @@ def test_bad_means():
 def test_cudnn_refuses_what_it_cannot_take(option, value):
     with pytest.raises(NotImplementedError, match=f"{option} is {value}, and cuDNN takes"):
         jc.divisive_normalization(np.ones((1, 4, 3)), implementation="cudnn", **{option: value})
+
+
+@implementations()
+@pytest.mark.parametrize(("spread", "options"), [(1e13, {}), (1e11, UNIT)])
+@pytest.mark.parametrize("across_channels", [False, True])
+def test_gradients_of_huge_values(implementation, spread, options, across_channels, rng):
+    x, means, dy = draw(rng, (2, 12, 6), spread=spread)
+    options = {"size": 5, "alpha": 1e-4, "beta": 0.75, "k": 2.0, "across_channels": across_channels} | options
+    compare(x, None if across_channels else means, dy, implementation, **options)
+
+
+@implementations("xla", "fused")
+@pytest.mark.parametrize(("k", "beta", "slope"), [(1e-20, 1.0, 1e20), (0.0, 0.0, 1.0)])
+def test_gradients_at_zero_with_hardly_any_offset(implementation, k, beta, slope):
+    x = line(0, 0, 0)
+    y, dx, _ = value_and_gradients(x, None, x + 1, k=k, beta=beta, implementation=implementation)
+    assert_values([y, dx], [0] * 3 + [slope] * 3)

@@ -131,16 +131,65 @@ struct Column {
   __device__ static unsigned Below(int bit) { return __funnelshift_lc(~0u, 0, max(bit, 0)); }
 };
 
-// Calls visit(r, i) for each of the four rows r to finish, with the queue index i of each row in its window.
-template <int kReach, typename Visit>
-__device__ void ForEachRowPair(int back, int ahead, Visit visit) {
-  constexpr int kSure = kReach > 2 ? kReach - 2 : 0;  // A shorter window would run a smaller kernel.
-#pragma unroll
-  for (int step = -kReach; step <= kReach; ++step) {
-    if ((step < -kSure && step < -back) || (step > kSure && step > ahead)) continue;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) visit(r, kReach + r + step);
+// Sums over some places, taken about one value. Add moves another's sums to this one's value.
+struct Gaps {
+  float about, weight, sum;  // The sums of w and of w * (v - about).
+
+  __device__ void Add(const Gaps& other) {
+    weight += other.weight, sum += other.sum + other.weight * (other.about - about);
   }
+};
+
+struct Squares {
+  float about, count, twice, sum;  // The sums of 1, of 2 * (v - about) and of (v - about)^2.
+
+  __device__ void Add(const Squares& other) {
+    const float gap = other.about - about, mixed = other.twice + other.count * gap;
+    count += other.count, twice += mixed + other.count * gap, sum += other.sum + gap * mixed;
+  }
+};
+
+// A queue's value in a row that exists and lies in the windows of all four rows to finish, if kReach is 4 or more.
+template <int kReach>
+__device__ float Middle(const Queue<2 * kReach>& queue, unsigned queued) {
+  return queued >> (kReach + 1) & 1 ? queue.at[kReach + 1] : queue.at[kReach];
+}
+
+// The sums over the windows of the four rows to finish, each about its own value. row(i) gives the sums of queue
+// index i. In long windows, the rows that all four share are added only once, about `middle`.
+template <int kReach, typename Row>
+__device__ Rows SumWindows(const Rows& about, float middle, int back, int ahead, Row row) {
+  using Sums = decltype(row(0));
+  Sums own[kRows] = {{about.at[0]}, {about.at[1]}, {about.at[2]}, {about.at[3]}}, shared{middle};
+  const auto add = [&](Sums& sums, int first, int last) {  // The rows count from the first to finish.
+#pragma unroll
+    for (int i = first; i <= last; ++i) sums.Add(row(kReach + i));
+  };
+  if constexpr (kReach < kRows) {
+#pragma unroll
+    for (int step = -kReach; step <= kReach; ++step) {
+      if ((step < 0 && step < -back) || (step > 0 && step > ahead)) continue;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) add(own[r], r + step, r + step);
+    }
+  } else {
+#pragma unroll
+    for (int reach = kReach - 2; reach <= kReach; ++reach) {  // A shorter window would run a smaller kernel.
+      if (reach == back) {
+        add(shared, kRows - 1 - reach, 1);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) add(own[r], r - reach, kRows - 2 - reach);
+      }
+      if (reach == ahead) {
+        add(shared, 2, reach);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) add(own[r], reach + 1, reach + r);
+      }
+    }
+#pragma unroll
+    for (Sums& sums : own) sums.Add(shared);
+  }
+  return {own[0].sum, own[1].sum, own[2].sum, own[3].sum};
 }
 
 // Reads four rows, those without their bit in `mask` as `blank`. They stay unconverted, so nothing waits for them yet.
@@ -209,10 +258,10 @@ __global__ void __launch_bounds__(MaxThreads(kReach), kReach <= 2 ? 2 : 1)
     xs.Push(x), sums.Push(sum), squares.Push(square);
 
     const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
-    Rows total = {};
-    ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
-      const float gap = xs.at[i] - means.at[r], count = queued >> i & 1 ? column.count : 0;
-      total.at[r] += squares.at[i] + gap * (sums.at[i] + count * gap);
+    // About one row's mean, since about an outlier the shared squares would cancel.
+    const float middle = Middle<kReach>(xs, queued) + Middle<kReach>(sums, queued) * (Reciprocal(column.count) / 2);
+    const Rows total = SumWindows<kReach>(means, middle, march.back, march.ahead, [&](int i) {
+      return Squares{xs.at[i], queued >> i & 1 ? column.count : 0, sums.at[i], squares.at[i]};
     });
     const Rows base = MakeRows([&](int r) { return formula.Base(total.at[r]); });
     const Rows y = MakeRows([&](int r) { return xs.at[kReach + r] * formula.Gain(base.at[r]); });
@@ -243,7 +292,7 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
   int64_t at = column.offset + row * stride;
   load(row, at);
 
-  // Each row's sums of x[q] - x, of pull[p], and of pull[p] * (x - means[p]).
+  // Each row's sums of x[q] - x, of pull[p], and of pull[p] * (means[p] - x).
   Queue<2 * kReach> xs, sums, weights, moments;
   Queue<kReach> own_means, own_pulls, directs;
   for (int step = march.first_step; step < march.steps; ++step, row += kRows, at += kRows * stride) {
@@ -261,26 +310,27 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
       const Rows its_means = p[kMeans], its_pull = p[kPull];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        weight.at[r] += its_pull.at[r], moment.at[r] += its_pull.at[r] * (x.at[r] - its_means.at[r]);
+        weight.at[r] += its_pull.at[r], moment.at[r] += its_pull.at[r] * (its_means.at[r] - x.at[r]);
       }
     });
     xs.Push(x), weights.Push(weight), moments.Push(moment), directs.Push(direct);
-    Rows dx = MakeRows([&](int r) { return directs.at[r]; });
-    ForEachRowPair<kReach>(march.ahead, march.back, [&](int r, int i) {
-      dx.at[r] -= moments.at[i] + weights.at[i] * (xs.at[kReach + r] - xs.at[i]);
-    });
-    Store(dx, io.dx, at - lag, stride, writes);
+    const float middle = Middle<kReach>(xs, queued);
+    const Rows own_x = MakeRows([&](int r) { return xs.at[kReach + r]; });
+    const Rows pulled = SumWindows<kReach>(own_x, middle, march.ahead, march.back,
+                                           [&](int i) { return Gaps{xs.at[i], weights.at[i], moments.at[i]}; });
+    Store(MakeRows([&](int r) { return directs.at[r] + pulled.at[r]; }), io.dx, at - lag, stride, writes);
     if (!has_means) continue;
 
-    Rows sum = {}, total = {};
+    Rows sum = {};
     march.ForEach(column.window, staged, [&](const Rows* q) {
       const Rows neighbor = *q;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) sum.at[r] += neighbor.at[r] - x.at[r];
     });
     sums.Push(sum), own_means.Push(means), own_pulls.Push(pull);
-    ForEachRowPair<kReach>(march.back, march.ahead, [&](int r, int i) {
-      total.at[r] += sums.at[i] + (queued >> i & 1 ? column.count : 0) * (xs.at[i] - own_means.at[r]);
+    const Rows centers = MakeRows([&](int r) { return own_means.at[r]; });
+    const Rows total = SumWindows<kReach>(centers, middle, march.back, march.ahead, [&](int i) {
+      return Gaps{xs.at[i], queued >> i & 1 ? column.count : 0, sums.at[i]};
     });
     Store(MakeRows([&](int r) { return own_pulls.at[r] * total.at[r]; }), io.dmeans, at - lag, stride, writes);
   }

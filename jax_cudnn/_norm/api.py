@@ -114,6 +114,7 @@ def _check(
             raise ValueError(f"{name}: {option} is {value}; expected at least 0, or the power's base could be negative")
     if alpha == k == 0:
         raise ValueError(f"{name}: k and alpha are both 0; expected one above 0, or the power's base is always 0")
+    k = k if beta else 1.0  # The power is then 1 for any base, but its logarithm needs one above 0.
     channel_axis = 1 if channels_first else x.ndim - 1
     across_channels = operation is _LOCAL_RESPONSE
     axes = tuple(axis for axis in range(1, x.ndim) if (axis == channel_axis) == across_channels)

@@ -23,7 +23,20 @@ def normalize(problem: Problem, x: Array, means: Array | None) -> Array:
 def _normalize(problem: Problem, x: Array, means: Array | None) -> Array:
     wide = x.astype(checks.accumulator(x.dtype))
     squares = _squares(problem, wide) if means is None else _deviations(problem, wide, means.astype(wide.dtype))
-    return (wide * (problem.k + problem.scale * squares) ** -problem.beta).astype(x.dtype)
+    return (wide * _power(problem.k + problem.scale * squares, -problem.beta)).astype(x.dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _power(base: Array, exponent: float) -> Array:
+    return base**exponent
+
+
+@_power.defjvp
+def _power_jvp(exponent: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """JAX's own rule forms `base ** (exponent - 1)`, which leaves float32's range long before the gradient does."""
+    (base,), (tangent,) = primals, tangents
+    power = _power(base, exponent)
+    return power, exponent * power * (tangent / base)
 
 
 def _squares(problem: Problem, x: Array) -> Array:
