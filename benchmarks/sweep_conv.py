@@ -22,6 +22,8 @@ FEW_CHANNELS = [
     Layer(32, 32, 32, (64, 64), 3, 1, 1),
     Layer(16, 21, 21, (128, 128), 4, 2, 1),
     Layer(16, 64, 4, (128, 128), 3, 1, 4, dilation=4),
+    Layer(16, 64, 16, (128, 128), 3, 2, 3, dilation=3),
+    Layer(16, 64, 16, (128, 128), 3, 2, 15, dilation=15),
     Layer(16, 32, 1, (65536,), 7, 1, 3),
     Layer(8, 512, 1, (32000,), 16, 8, 0),
     Layer(8, 1026, 1, (65536,), 1024, 256, 0),
@@ -59,7 +61,10 @@ VOLUMES = [
 ]
 FLOAT32 = [
     dataclasses.replace(layer, dtype="float32")
-    for layer in [*(LAYERS[name] for name in ("stem", "fcn8", "dcgan", "vocoder", "depthwise")), *FEW_CHANNELS[::5]]
+    for layer in [
+        *(LAYERS[name] for name in ("stem", "fcn8", "dcgan", "vocoder", "depthwise")),
+        *(FEW_CHANNELS[i] for i in (0, 5, 10, 17)),
+    ]
 ]
 SWEEP = [*FEW_CHANNELS, *WIDE, *GROUPED, *VOLUMES, *FLOAT32]
 

@@ -15,15 +15,18 @@ from jax_cudnn._core.kernel import Kernel, Results
 LAUNCHES = []  # The kernel's name and its number of rows, groups included, each time that a launch is traced.
 
 
+def native_kernels():
+    return [kernel for kernel in gc.get_objects() if type(kernel) is Kernel and kernel.launch]
+
+
 @contextlib.contextmanager
 def cpu_as_gpu():
-    kernels = [kernel for kernel in gc.get_objects() if type(kernel) is Kernel and kernel.launch]
     with contextlib.ExitStack() as stack:
         stack.callback(jax.clear_caches)
         stack.enter_context(mock.patch.multiple(extension, PLATFORM="cpu", obstacle=lambda: None))
         stack.enter_context(mock.patch.object(extension, "load", lambda: mock.Mock(targets=dict)))
         stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        for kernel in kernels:
+        for kernel in native_kernels():
             stack.enter_context(mock.patch.object(kernel, "launch", partial(_launch, kernel)))
         jax.clear_caches()
         yield

@@ -6,8 +6,10 @@ import importlib.util
 import types
 import warnings
 
+import jax
 import numpy as np
 import pytest
+from support import lower_for_cuda
 
 import jax_cudnn as jc
 from jax_cudnn import __main__ as self_check
@@ -58,6 +60,21 @@ def test_two_mixed_cudnns(machine, monkeypatch):
     monkeypatch.setattr(extension, "_mapped_files", lambda: ["/a/libcudnn.so.9", "/b/libcudnn_graph.so.9.14.0"])
     with pytest.raises(NotImplementedError, match=r"mixed, from /a and /b; .* LD_LIBRARY_PATH"):
         jc.lstm(*ARGS, implementation="cudnn")
+
+
+@pytest.mark.extension
+def test_two_mixed_cudnns_stop_a_fused_convolutions_gradients(monkeypatch):
+    extension.load()
+    monkeypatch.setattr(extension, "gpu", lambda: types.SimpleNamespace(compute_capability="9.0", core_count=132))
+    monkeypatch.setattr(extension, "obstacle", lambda: None)
+    monkeypatch.setattr(extension, "cudnn_obstacle", lambda: "two cuDNNs are mixed")
+    x, kernel = np.ones((1, 4, 8), "f"), np.ones((2, 3, 8), "f")
+    loss = lambda x, name="fused": jc.conv_transpose(x, kernel, strides=2, implementation=name).sum()
+    with pytest.warns(RuntimeWarning, match="mixed"):
+        assert "@jax_cudnn" not in lower_for_cuda(lambda x: loss(x, None), x)
+    assert "@jax_cudnn_conv_fused" in lower_for_cuda(loss, x)
+    with pytest.raises(NotImplementedError, match="mixed"):
+        lower_for_cuda(jax.grad(loss), x)
 
 
 def test_a_missing_cudnn(monkeypatch):

@@ -7,6 +7,7 @@ primitive runs on the stand-in. Transformations are nested where they can be, wh
 import contextlib
 import functools
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import pytest
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from operations import KINDS, PAIRS, arguments, expected, function, loss, on_cpu, stack, train
-from stand_in import cpu_as_gpu, quick_compiles
+from stand_in import cpu_as_gpu, native_kernels, quick_compiles
 from support import assert_close
 
 import jax_cudnn as jc
@@ -72,6 +73,14 @@ def per_example_gradients_in_nested_vmap(fn, name):
     return jax.jit(mapped)(*map(stack, versions)), results
 
 
+def an_ensemble_launched_in_parts(fn, name):
+    members = [arguments(name, seed) for seed in range(2)]
+    with contextlib.ExitStack() as stack_of_patches:
+        for kernel in native_kernels():
+            stack_of_patches.enter_context(mock.patch.object(kernel, "takes", lambda problem, groups, rows: rows < 3))
+        return jax.jit(jax.vmap(train(fn)))(*stack(members)), stack([expected(name)(*args) for args in members])
+
+
 def grad_of_nested_vmap_over_last_axes(fn, name):
     versions, (out, (d_weights, d_inputs)) = _grid(name)
     mapped = _map_one(_map_one(_map_one(fn, 0, -1), 1, -1, 1), 2, -1, 2)
@@ -121,6 +130,7 @@ TRANSFORMATIONS = [
     eager_with_a_pullback_used_twice,
     grad_of_scan_of_cond_of_checkpoint_with_donation,
     per_example_gradients_in_nested_vmap,
+    an_ensemble_launched_in_parts,
     grad_of_nested_vmap_over_last_axes,
     grad_of_grad,
     jvp_and_jacrev,

@@ -16,7 +16,7 @@ constexpr int kMaxLabels = 255;
 ffi::Error Loss(cudaStream_t stream, int32_t device, ffi::ScratchAllocator scratch, Doubles logits, Ints labels,
                 Ints frames, Ints counts, ffi::Result<Doubles> losses, ffi::Result<Doubles> gradient) {
   REQUIRE(logits.dimensions().size() == 3 && labels.dimensions().size() == 2, "CTC takes [B, T, V] and [B, L]");
-  REQUIRE(logits.element_count() <= INT_MAX, "cuDNN's CTC takes fewer than 2^31 logits, over all mapped axes");
+  REQUIRE(logits.element_count() <= INT_MAX, "cuDNN's CTC takes fewer than 2^31 logits");
   REQUIRE(labels.dimensions()[1] <= kMaxLabels, "cuDNN's CTC takes at most 255 labels");
   const int rows = logits.dimensions()[0], max_frames = logits.dimensions()[1], vocabulary = logits.dimensions()[2];
   const int dimensions[] = {max_frames, rows, vocabulary}, strides[] = {vocabulary, max_frames * vocabulary, 1};

@@ -18,7 +18,7 @@ ffi::Error Describe(In logits, Ints labels, Ints frames, Ints counts, int blank,
   REQUIRE(logits.dimensions().size() == 3 && labels.dimensions().size() == 2, "CTC takes [B, T, V] and [B, L]");
   const int64_t rows = logits.dimensions()[0], max_frames = logits.dimensions()[1];
   const int64_t vocabulary = logits.dimensions()[2], max_labels = labels.dimensions()[1];
-  REQUIRE(rows * max_frames <= INT_MAX, "fused CTC takes fewer than 2^31 frames in one call, over all mapped axes");
+  REQUIRE(rows * max_frames <= INT_MAX, "fused CTC takes fewer than 2^31 frames in one call");
   REQUIRE(vocabulary <= kMaxVocabulary && max_labels < INT_MAX / kChunk, "CTC's vocabulary or labels are too large");
   REQUIRE(!time_major || rows * vocabulary < 1 << 30, "fused CTC takes fewer than 2^30 time-major logits at each time");
   REQUIRE(blank >= 0 && blank < vocabulary, "CTC's blank is outside the vocabulary");

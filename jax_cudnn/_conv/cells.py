@@ -14,11 +14,11 @@ from jax_cudnn._conv.problem import Axis, Problem
 
 
 def forward(problem: Problem, x: Array, kernel: Array) -> Array:
-    return cudnn.forward(_over_cells(problem), _cut_input(problem, x), _cut_kernel(problem, kernel))
+    return cudnn.forward(over_cells(problem), _cut_input(problem, x), _cut_kernel(problem, kernel))
 
 
 def filter_grad(problem: Problem, x: Array, y: Array) -> Array:
-    cut = cudnn.filter_grad(_over_cells(problem), _cut_input(problem, x), y)
+    cut = cudnn.filter_grad(over_cells(problem), _cut_input(problem, x), y)
     kernel = jax.ShapeDtypeStruct((*problem.window, problem.channels // problem.groups, problem.features), x.dtype)
     return jax.linear_transpose(lambda kernel: _cut_kernel(problem, kernel), kernel)(cut)[0]
 
@@ -42,7 +42,8 @@ def split_phases(problem: Problem, kernel: Array) -> Array:
     return kernel.reshape(*kernel.shape[:rank], problem.columns, problem.features)
 
 
-def _over_cells(problem: Problem) -> Problem:
+def over_cells(problem: Problem) -> Problem:
+    """The convolution of stride 1."""
     axes = tuple(Axis(a.out + (a.taps - 1) * a.step, a.out, a.taps, 1, a.step, 0) for a in problem.axes)
     columns = problem.columns + -problem.columns % problem.vector
     return dataclasses.replace(problem, axes=axes, channels=problem.groups * columns)
@@ -53,7 +54,7 @@ def _cut_kernel(problem: Problem, kernel: Array) -> Array:
 
 
 def _cut_input(problem: Problem, x: Array) -> Array:
-    rank, cells = len(problem.axes), _over_cells(problem).size
+    rank, cells = len(problem.axes), over_cells(problem).size
     x = xla.pad(x, [(a.low, n * a.stride - a.size - a.low) for a, n in zip(problem.axes, cells)])
     x = x.reshape(len(x), *(n for a, count in zip(problem.axes, cells) for n in (count, a.stride)), problem.groups, -1)
     x = jnp.moveaxis(x, range(1, 2 * rank + 2, 2), range(1, rank + 2))  # [N, *cells, groups, *strides, C/groups]

@@ -13,7 +13,7 @@ from jax_cudnn._conv import rule
 from jax_cudnn._conv.primitives import Passes
 from jax_cudnn._conv.problem import Axis, Problem
 from jax_cudnn._conv.xla import pad
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, extension
 from jax_cudnn._core.dispatch import Implementation
 
 MOST_ELEMENTS = 2**31 - 1  # In one call: few engines take more.
@@ -70,6 +70,8 @@ def _split_batch(problem: Problem, *arrays: Array) -> Iterator[list[Array]]:
 
 
 def _call(name: str, problem: Problem, first: Array, second: Array, shape: tuple[int, ...]) -> Array:
+    if reason := declines(problem) or extension.cudnn_obstacle():  # "fused" needs cuDNN only once it is differentiated.
+        raise NotImplementedError(f"a convolution's gradients call cuDNN, which cannot run them: {reason}")
     axes = problem.with_axes(2)
     widen = lambda shape: (shape[0], *[1] * (len(axes) - len(problem.axes)), *shape[1:])
     result = jax.ffi.ffi_call(f"jax_cudnn_conv_{name}", jax.ShapeDtypeStruct(widen(shape), first.dtype))(
@@ -91,11 +93,11 @@ def _autotune() -> bool:
     return value == "1"
 
 
-def _declines(problem: Problem) -> str | None:
+def declines(problem: Problem) -> str | None:
     if max(_row_elements(problem), problem.kernel_elements) > MOST_ELEMENTS:
         return "the kernel and each row of the batch must have fewer than 2**31 elements"
     return None
 
 
-_PASSES = Passes("conv_cudnn", data_grad=data_grad, forward=forward, filter_grad=filter_grad)
-IMPLEMENTATION = Implementation(_PASSES.data_grad, _declines, rule.why_not_cudnn)
+_PASSES = Passes("conv_cudnn", declines, data_grad=data_grad, forward=forward, filter_grad=filter_grad)
+IMPLEMENTATION = Implementation(_PASSES.data_grad, declines, rule.why_not_cudnn)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn._conv import cells, cudnn, rule
-from jax_cudnn._conv.primitives import Passes
+from jax_cudnn._conv.primitives import MOST_ROWS, Passes
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core.dispatch import Implementation
 
@@ -33,22 +33,31 @@ def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
     return x.reshape(len(y), *given.size, given.channels)
 
 
+def _has_cells(problem: Problem) -> bool:
+    return rule.suits_cells(problem) and not cudnn.declines(cells.over_cells(problem))
+
+
 def _forward(problem: Problem, x: Array, kernel: Array) -> Array:
-    return (cells if rule.suits_cells(problem) else cudnn).forward(problem, x, kernel)
+    return (cells if _has_cells(problem) else cudnn).forward(problem, x, kernel)
 
 
 def _filter_grad(problem: Problem, x: Array, y: Array) -> Array:
-    return (cells if rule.suits_cells(problem) else cudnn).filter_grad(problem, x, y)
+    return (cells if _has_cells(problem) else cudnn).filter_grad(problem, x, y)
 
 
 def _declines(problem: Problem) -> str | None:
     spans = (axis.size + abs(axis.low) + 256 * (axis.reach + axis.stride) + axis.out for axis in problem.axes)
-    if max(*spans, problem.kernel_elements, problem.columns) >= 2**31:
-        return "the kernel and each padded axis must have fewer than 2**31 elements"
-    if problem.batch >= 2**30:
+    if max(spans) >= 2**31:
+        return (
+            "on each axis, the input, the result and 256 times the stride and the dilated window "
+            "must together span fewer than 2**31 places"
+        )
+    if max(problem.kernel_elements, problem.columns) >= 2**31:
+        return "the kernel, and the channels times the strides, must have fewer than 2**31 elements"
+    if problem.batch > MOST_ROWS:
         return "the batch must have fewer than 2**30 rows"
     return None
 
 
-_PASSES = Passes("conv_fused", data_grad=_data_grad, forward=_forward, filter_grad=_filter_grad)
-IMPLEMENTATION = Implementation(_PASSES.data_grad, _declines, rule.why_not_fused)
+_PASSES = Passes("conv_fused", cudnn.declines, data_grad=_data_grad, forward=_forward, filter_grad=_filter_grad)
+IMPLEMENTATION = Implementation(_PASSES.data_grad, _declines, rule.why_not_fused, gradients_call_cudnn=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,35 +14,37 @@ from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._core.sharding import Axes
 
 Pass = Callable[[Problem, Array, Array], Array]
+Declines = Callable[[Problem], str | None]
+MOST_ROWS = 2**30 - 1  # In one launch.
 
 
 class Passes:
     """Makes the primitives `<name>_data_grad`, `<name>_forward` and `<name>_filter_grad`.
 
     Each pass takes the problem and the two of `x`, `kernel` and `y` that it reads, in that order, and returns the
-    third. It sees one batch and one kernel, as `vmap` has been folded into the batch or the groups.
+    third. It sees one batch and one kernel, as `vmap` has been folded into the batch or the groups. Where
+    `declines` finds so many groups too large, they are taken in parts.
     """
 
-    def __init__(self, name: str, *, data_grad: Pass, forward: Pass, filter_grad: Pass) -> None:
-        self._data_grad = Kernel(
+    def __init__(self, name: str, declines: Declines, *, data_grad: Pass, forward: Pass, filter_grad: Pass) -> None:
+        with_groups = partial(_with_groups, declines)
+        make = partial(Kernel, reference=None, takes=lambda problem, groups, rows: rows <= MOST_ROWS)
+        self._data_grad = make(
             f"{name}_data_grad",
             shapes=lambda p, kernel, y: Results(rows=_like(y, y.shape[0], *p.size, p.channels)),
-            launch=lambda p, kernel, y: Results(rows=_with_groups(data_grad, p, kernel, y)),
-            reference=None,
+            launch=lambda p, kernel, y: Results(rows=with_groups(data_grad, p, kernel, y)),
             transpose=self._transpose_data_grad,
         )
-        self._forward = Kernel(
+        self._forward = make(
             f"{name}_forward",
             shapes=lambda p, kernel, x: Results(rows=_like(x, x.shape[0], *p.out, p.features)),
-            launch=lambda p, kernel, x: Results(rows=_with_groups(forward, p, x, kernel)),
-            reference=None,
+            launch=lambda p, kernel, x: Results(rows=with_groups(forward, p, x, kernel)),
             transpose=self._transpose_forward,
         )
-        self._filter_grad = Kernel(
+        self._filter_grad = make(
             f"{name}_filter_grad",
             shapes=lambda p, _, rows: Results(sums=_like(rows[0], *p.window, p.channels // p.groups, p.features)),
-            launch=lambda p, _, rows: Results(sums=_with_groups(filter_grad, p, *rows)),
-            reference=None,
+            launch=lambda p, _, rows: Results(sums=with_groups(filter_grad, p, *rows)),
             transpose=self._transpose_filter_grad,
         )
 
@@ -69,10 +72,13 @@ def _like(array: Any, *shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, array.dtype)
 
 
-def _with_groups(run: Pass, problem: Problem, *operands: Array) -> Array:
+def _with_groups(declines: Declines, run: Pass, problem: Problem, *operands: Array) -> Array:
     """Runs `G` convolutions as one with `G` times the groups. The last axis of all three arrays is ordered by group."""
     count = operands[0].shape[0]
-    wider = {name: count * getattr(problem, name) for name in ("channels", "features", "groups")}
+    wider = dataclasses.replace(problem, **{n: count * getattr(problem, n) for n in ("channels", "features", "groups")})
+    if count > 1 and declines(wider):
+        halves = zip(*(jnp.split(a, [count // 2]) for a in operands))
+        return jnp.concatenate([_with_groups(declines, run, problem, *half) for half in halves])
     first, second = (jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1) for a in operands)
-    result = run(dataclasses.replace(problem, **wider), first, second)
+    result = run(wider, first, second)
     return jnp.moveaxis(result.reshape(*result.shape[:-1], count, -1), -2, 0)

@@ -1,5 +1,7 @@
 """Which implementation the default takes. `benchmarks/sweep_conv.py` holds it against measurements."""
 
+import math
+
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core import extension
 
@@ -15,6 +17,8 @@ def why_not_fused(problem: Problem) -> str | None:
     has_boxes = problem.suits_boxes and extension.gpu_traits()[0] == 9
     if not has_boxes and channels > (32 if channels % problem.vector == 0 else 64):
         return f"it is slower for {channels} channels without its kernel for Hopper"
+    if not has_boxes and _has_gaps(problem):
+        return "it is slower for a wide dilation that the stride does not divide"
     return None
 
 
@@ -25,4 +29,9 @@ def why_not_cudnn(problem: Problem) -> str | None:
 def suits_cells(problem: Problem) -> bool:
     """Whether the fused path's gradients are faster as convolutions of stride 1."""
     is_awkward = problem.channels < 32 * problem.groups or any(axis.stride > 4 for axis in problem.axes)
-    return problem.suits_phases and problem.phases > 1 and is_awkward
+    return problem.suits_phases and problem.phases > 1 and is_awkward and not _has_gaps(problem)
+
+
+def _has_gaps(problem: Problem) -> bool:
+    """Whether a window of whole cells would lie mostly in the gaps of the dilated one."""
+    return math.prod(axis.taps for axis in problem.axes) > 2 * math.prod(problem.window)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.kernel import Kernel, Results, Takes
 from jax_cudnn._core.sharding import Axes, align
 
 
@@ -37,6 +37,7 @@ class Differentiable:
       backward: `(residuals, cotangents) -> (weights' gradients, inputs' gradients)`.
       weight_gradient: `(outputs, inputs' gradients) -> weights' gradients`, in plain JAX on one batch and linear in
         the gradients. With it, `backward` returns None for the weights, and `vmap` and sharding are left to JAX.
+      takes: As in `Kernel`.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Differentiable:
         forward: Callable[..., tuple[Any, Any]],
         backward: Callable[..., tuple[Any, Any]],
         weight_gradient: Callable[..., Any] | None = None,
+        takes: Takes | None = None,
     ) -> None:
         self._reference, self._weight_gradient = reference, weight_gradient
 
@@ -58,6 +60,7 @@ class Differentiable:
                 shapes=lambda problem, weights, rows: keep(*shapes(problem, weights, *rows)),
                 launch=lambda problem, weights, rows: keep(*forward(problem, weights, *rows, save)),
                 reference=lambda problem, weights, rows: Results(rows=reference(problem, weights, *rows)),
+                takes=takes,
             )
 
         self._infer, self._forward = forward_kernel("", save=False), forward_kernel("_fwd", save=True)
@@ -68,6 +71,7 @@ class Differentiable:
             launch=lambda problem, weights, rows: Results(*backward(problem, weights, *rows)),
             reference=self._pull_back,
             transpose=self._transpose_backward,
+            takes=takes,
         )
         self._tangent = Kernel(
             f"{name}_jvp",

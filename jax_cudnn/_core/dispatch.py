@@ -27,11 +27,13 @@ class Implementation:
       run: Maps the problem and the canonical arrays to the results.
       declines: Why it cannot take a problem, or None.
       is_slower: Why the default should pass it over for a problem that it can take, or None.
+      gradients_call_cudnn: Whether the default must be able to trust cuDNN to take it.
     """
 
     run: Callable[..., Any]
     declines: Callable[[Any], str | None] = _no_reason
     is_slower: Callable[[Any], str | None] = _no_reason
+    gradients_call_cudnn: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Operation:
             return "it needs static shapes"
         if reason := native.declines(problem):
             return reason
-        calls_cudnn = choice == "cudnn" and extension.gpu() is not None
+        calls_cudnn = choice == "cudnn" or (native.gradients_call_cudnn and not named)
         if reason := extension.obstacle() or (extension.cudnn_obstacle() if calls_cudnn else None):
             if not named and extension.gpu() is not None:
                 _warn_once(reason)

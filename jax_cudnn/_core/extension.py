@@ -88,6 +88,8 @@ def _mapped_files() -> list[str]:
 @functools.cache
 def cudnn_obstacle() -> str | None:
     """Why cuDNN cannot be trusted in a process where the extension has loaded, or None."""
+    if gpu() is None:
+        return None
     load().cudnn_version()  # Makes cuDNN load one of its parts, from wherever the search path leads.
     folders = sorted({str(path.parent) for path in map(Path, _mapped_files()) if path.name.startswith("libcudnn")})
     if len(folders) > 1:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -22,6 +22,7 @@ from jax_cudnn._core import extension, sharding
 from jax_cudnn._core.sharding import Axes
 
 ONE_BATCH = Axes()
+Takes = Callable[[Any, int, int], bool]
 
 
 class Results(NamedTuple):
@@ -69,6 +70,8 @@ class Kernel:
         residuals. It defines the JVP, and so all higher derivatives. None means linear in each operand separately.
       transpose: `(problem, weights, rows, cotangents, axes) -> (weights' cotangents, rows' cotangents)`. The operands
         to transpose in arrive as `ad.UndefinedPrimal`; the other leaves' cotangents may be None.
+      takes: `(problem, G, B) ->` whether one launch can take so many, now that `vmap` has added to them. If not, the
+        rows are launched in parts.
     """
 
     def __init__(
@@ -79,8 +82,10 @@ class Kernel:
         launch: Callable[..., Results] | None,
         reference: Callable[..., Results] | None,
         transpose: Callable[..., tuple[Any, Any]] | None = None,
+        takes: Takes | None = None,
     ) -> None:
         self.shapes, self.launch, self.reference, self.transpose = shapes, launch, reference, transpose
+        self.takes = takes
         self.primitive = core.Primitive(f"jax_cudnn_{name}")
         self.primitive.multiple_results = True
         self.primitive.def_impl(self._eager)
@@ -169,9 +174,20 @@ class Kernel:
             a.reshape(merged[1 - has_groups : 1 + by_row] + a.shape[call.axes.count(by_row) :])
             for a, by_row in zip(args, call.operand_has_rows)
         ]
-        assert self.launch is not None
-        out = jax.tree.leaves(self.launch(call.problem, *call.operands.unflatten(flat)))
+        out = self._launch_in_parts(call, flat, *merged, axis=int(has_groups))
         return [r.reshape(shape) for r, shape in zip(out, shapes, strict=True)]
+
+    def _launch_in_parts(self, call: Call, args: list[Array], groups: int, rows: int, axis: int) -> list[Array]:
+        assert self.launch is not None
+        if self.takes is None or rows == 1 or self.takes(call.problem, groups, rows):
+            return jax.tree.leaves(self.launch(call.problem, *call.operands.unflatten(args)))
+
+        def part(start: int, stop: int) -> list[Array]:
+            cut = [lax.slice_in_dim(a, start, stop, 1, axis) if r else a for a, r in zip(args, call.operand_has_rows)]
+            return self._launch_in_parts(call, cut, groups, stop - start, axis)
+
+        halves = zip(part(0, rows // 2), part(rows // 2, rows), call.result_has_rows)
+        return [lax.concatenate([a, b], axis) if by_row else a + b for a, b, by_row in halves]
 
     def _lower(self, ctx: Any, *values: Any, call: Call, marker: Any) -> Any:
         if self.launch is None:

@@ -106,6 +106,7 @@ _loss = Differentiable(
     shapes=_shapes,
     forward=_forward,
     backward=_backward,
+    takes=lambda problem, groups, rows: not _declines(problem.with_batch(rows)),
 )
 
 LOSS = Implementation(lambda problem, logits, targets: _loss(problem, None, logits, targets), _declines)

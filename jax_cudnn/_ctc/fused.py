@@ -33,6 +33,10 @@ def _declines(problem: Problem) -> str | None:
     return None
 
 
+def _takes(problem: Problem, groups: int, rows: int) -> bool:
+    return not _declines(problem.with_batch(rows))
+
+
 def _floats(*shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, np.float32)
 
@@ -99,12 +103,14 @@ _loss = Differentiable(
     shapes=_loss_shapes,
     forward=_forward,
     backward=_backward,
+    takes=_takes,
 )
 _align = Kernel(
     "ctc_align",
     shapes=_align_shapes,
     launch=_launch_align,
     reference=lambda problem, _, rows: Results(rows=xla.align(problem, *rows)),
+    takes=_takes,
 )
 
 LOSS = Implementation(lambda problem, logits, targets: _loss(problem, None, logits, targets), _declines)

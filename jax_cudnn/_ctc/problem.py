@@ -19,6 +19,9 @@ class Problem:
     time_major: bool  # The logits are a transposed view, which a kernel may read in place.
     zero_infinity: bool = False
 
+    def with_batch(self, batch: int) -> "Problem":
+        return dataclasses.replace(self, shape=(batch, *self.shape[1:]))
+
 
 class Targets(NamedTuple):
     """Each row's labels and lengths, as int32 and in range. A bad row has no frames and a count of -1."""

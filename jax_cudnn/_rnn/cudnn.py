@@ -99,6 +99,7 @@ _native = partial(
     shapes=_shapes,
     forward=_forward,
     backward=_backward,
+    takes=lambda problem, groups, rows: not _declines(dataclasses.replace(problem, batch=rows)),
 )
 _LAYERS = {name: _native(f"{name}_cudnn") for name in ("lstm", "gru", "rnn")}
 

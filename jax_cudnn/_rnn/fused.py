@@ -155,6 +155,7 @@ _native = partial(
     forward=_forward,
     backward=_backward,
     weight_gradient=_weight_gradient,
+    takes=lambda problem, groups, rows: groups * rows <= teams.MAX_ROWS,
 )
 _SWEEPS = {name: _native(name) for name in ("lstm", "gru", "rnn")}
 IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_fused)
