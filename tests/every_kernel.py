@@ -1,11 +1,15 @@
-"""Launches every variant of one operation's kernels on small, odd problems, for `compute-sanitizer` to watch.
+"""Launches every kernel on small, odd problems, for `compute-sanitizer` to watch. Run it with an operation and a dtype.
 
-float16 is left out: its kernels are bfloat16's, with other conversions.
+Which variant a size takes depends on the GPU. These sizes reach all of them on the H100 and H200.
 """
 
 import itertools
+import re
+import subprocess
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +23,16 @@ from jax_cudnn._core import extension
 from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.problem import Problem
 
-TYPES = ("bfloat16", "float32")
 rng = np.random.default_rng(0)
 
 
-def rnn():
+def rnn(dtype):
     """The serial part alone, and with lengths unchecked."""
-    one_tile = [(True, 9, hidden) for hidden in (104, 248, 376, 504, 1000)] + [(False, 9, 248)]
-    more_tiles = [(False, 100, 504), (False, 200, 504), (False, 30, 1000), (False, 60, 1000), (False, 500, 248)]
-    for i, (dtype, (clusters, batch, hidden)) in enumerate(itertools.product(TYPES, one_tile + more_tiles)):
-        batch //= 1 + (dtype == "float32" and batch > 9)
+    is_wide = dtype == "float32"
+    sizes = [(True, 9, hidden) for hidden in ((104, 248) if is_wide else (104, 248, 376, 504))]
+    for hidden, teams in zip((248, 504, 1000), (16, 4, 1) if is_wide else (16, 8, 2)):  # So many fill the GPU.
+        sizes += [(False, batch, hidden) for batch in (5, 8 * teams + 5, 32 * teams - 3)]
+    for i, (clusters, batch, hidden) in enumerate(sizes):
         options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), None, clusters
         problem = Problem(CELLS[i % 4], batch, 3, hidden, hidden, None, *options)
         normal = lambda *shape, dtype="float32": rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
@@ -45,8 +49,8 @@ def _both_sweeps(problem, *arrays):
     return fused._backward(problem, *arrays, residuals, outputs)
 
 
-def ctc():
-    for dtype, (frames, vocabulary, count) in itertools.product(TYPES, [(37, 29, 5), (9, 2504, 3), (600, 67, 530)]):
+def ctc(dtype):
+    for frames, vocabulary, count in [(37, 29, 5), (9, 2504, 3), (600, 67, 530)]:
         logits, labels, *lengths = random_ctc.draw(rng, 3, frames, vocabulary, count, dtype=dtype)
         labels[1], lengths[0][2] = 2**31 - 1, frames + 1
         yield random_ctc.loss_and_gradient(logits, labels, *lengths, implementation="fused")
@@ -54,37 +58,65 @@ def ctc():
         yield jax.jit(partial(jc.ctc_loss, implementation="fused"))(logits, labels)
 
 
-def conv():
+def conv(dtype):
     # The size of x, the window, the stride, the result's channels, the features and the groups.
     layers = [
         ((9, 11), 5, 2, 3, 20, 1),
         ((9, 11), 7, 3, 6, 40, 1),
         ((3, 4, 5), 3, 2, 24, 24, 24),
         ((17,), 3, 2, 3, 2, 1),
+        ((17,), 3, 2, 3, 16, 1),
         ((9, 11), 3, 2, 80, 72, 2),
+        ((30, 31), 3, 2, 248, 72, 1),
         ((30, 31), 3, 2, 264, 72, 1),
         ((40, 41), 3, 2, 128, 72, 1),
-        ((50, 51), 3, 2, 40, 72, 1),
     ]
-    for dtype, (size, window, stride, channels, features, groups) in itertools.product(TYPES, layers):
+    for size, window, stride, channels, features, groups in layers:
         shapes = (3, *size, features), (*[window] * len(size), channels // groups, features)
         arrays = [rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes]
-        yield jc.conv_transpose(*arrays, strides=stride, padding=1, groups=groups, implementation="fused")
-    yield jc.conv_transpose(*arrays, precision="highest", implementation="fused")
+        options = {
+            "strides": stride,
+            "padding": 1,
+            "groups": groups,
+            "precision": "highest" if features == 16 else None,
+        }
+        yield jc.conv_transpose(*arrays, **options, implementation="fused")
 
 
-def norm():
-    windows = [((2, 37, 41, 3), size) for size in (4, 9, 13, 17, 19)] + [
-        ((24, 200, 200, 1), 4),
-        ((2, 301, 3), 6),
-        ((1, 9, 11, 13, 5), 3),
-    ]
-    for dtype, (shape, size) in itertools.product(TYPES, windows):
+def norm(dtype):
+    windows = [((2, 37, 41, 3), size) for size in (4, 6, 9, 13, 17, 19)]
+    for shape, size in [*windows, ((24, 200, 200, 1), 4), ((2, 301, 3), 6), ((1, 9, 11, 13, 5), 3)]:
         yield random_norm.value_and_gradients(*random_norm.draw(rng, shape, dtype), size=size, implementation="fused")
 
 
-if __name__ == "__main__":
+JOBS = [
+    *itertools.product(("rnn", "ctc", "conv", "norm"), ("float16", "bfloat16", "float32")),
+    *itertools.product(("conv", "norm"), ("float64",)),
+]
+
+
+def run(operation, dtype):
     extension.load()
-    for count, results in enumerate(globals()[sys.argv[1]](), 1):
-        jax.block_until_ready(results)
-        print(count, "calls done", flush=True)
+    with jax.enable_x64(dtype == "float64"):
+        return sum(1 for _ in map(jax.block_until_ready, globals()[operation](dtype)))
+
+
+def compiled():
+    """The names of the extension's kernels."""
+    symbols = re.findall(rb"\0(_ZN9jax_cudnn\w+)(?=\0)", Path(extension.load().__file__).read_bytes())
+    return set(subprocess.check_output(["c++filt", *set(symbols)], text=True).splitlines())
+
+
+def launched():
+    """The names of our kernels that the profiler sees in all jobs."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            for job in JOBS:
+                run(*job)
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    lines = (line for plane in profile.planes if "GPU" in plane.name for line in plane.lines)
+    return {event.name for line in lines for event in line.events if "jax_cudnn::" in event.name}
+
+
+if __name__ == "__main__":
+    print(run(*sys.argv[1:]), "calls")

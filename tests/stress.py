@@ -18,6 +18,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
 
+import every_kernel
 import jax
 import numpy as np
 from support import bits
@@ -93,10 +94,14 @@ def threads(options):
 
 
 def memory_in_use():
-    """MB on the host, and in XLA's allocator."""
+    """MB on the host, in XLA's allocator, and on the device in all, which counts what cuDNN takes for itself."""
     gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return np.array([pages * resource.getpagesize(), jax.devices()[0].memory_stats()["bytes_in_use"]]) / 1e6
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    by_process = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
+    device = by_process.get(os.getpid(), sum(by_process.values())) * 2**20  # A container hides the process's number.
+    assert device, "nvidia-smi shows no process"
+    return np.array([host, jax.devices()[0].memory_stats()["bytes_in_use"], device]) / 1e6
 
 
 def assert_bounded(name, work, rounds, limits):
@@ -105,9 +110,12 @@ def assert_bounded(name, work, rounds, limits):
     for index in range(rounds):
         work(index)
         use.append(memory_in_use())
-    growth = use[-1] - use[1]
-    print(f"{name}: host {use[1][0]:.0f} -> {use[-1][0]:.0f} MB, device {use[1][1]:.1f} -> {use[-1][1]:.1f} MB")
-    assert (growth < limits).all(), use
+        print(
+            f"{name}, round {index + 1}:",
+            "host {:.0f} MB, XLA {:.1f} MB, device {:.0f} MB".format(*use[-1]),
+            flush=True,
+        )
+    assert (use[-1] - use[1] < limits).all()
 
 
 def steps(options):
@@ -118,7 +126,7 @@ def steps(options):
         for _ in range(1000):
             jax.block_until_ready([fn(*args) for fn, args in jobs])
 
-    assert_bounded("10,000 steps", thousand_steps, 10, (20, 1))
+    assert_bounded("10,000 steps", thousand_steps, 10, (20, 1, 10))
 
 
 def shapes(options):
@@ -134,7 +142,24 @@ def shapes(options):
             list(pool.map(one_shape, range(100 * index, 100 * index + 100)))
             jax.clear_caches()
 
-        assert_bounded("500 shapes", hundred_shapes, 5, (300, 1))
+        assert_bounded("500 shapes", hundred_shapes, 5, (300, 1, 100))
+
+
+def plans(options):
+    """Memory stays bounded over more convolutions than cuDNN's plans are kept for, and dropped plans come back."""
+    x, kernel = np.arange(8, dtype="f").reshape(1, 2, 2, 2), np.eye(2, dtype="f").reshape(1, 1, 2, 2)
+
+    def one_call(dilation):  # It changes nothing in a window of 1, but makes a problem of its own.
+        ints = {"strides": np.ones(2, int), "padding": np.zeros(2, int), "dilation": np.array([1, dilation])}
+        return jax.ffi.ffi_call("jax_cudnn_conv_forward", x)(x, kernel, **ints, tf32=False, autotune=False)
+
+    def many_calls(index):
+        first = 1 + 1100 * (index % 3)
+        assert (np.array(jax.jit(lambda: [one_call(first + i) for i in range(1100)])()) == x).all()
+        jax.clear_caches()
+
+    jc.register_targets()
+    assert_bounded("1,100 plans", many_calls, 4, (100, 1, 10))
 
 
 def out_of_memory(options):
@@ -185,23 +210,27 @@ def scaling(options):
 
 def sanitizer(options):
     """NVIDIA's compute-sanitizer finds no bad access and no race in any of our kernels."""
+    os.environ["XLA_FLAGS"] += " --xla_gpu_enable_command_buffer="  # The tools then see each launch by itself.
 
-    def watch(job):
-        tool, operation = job
+    def watch(tool, job):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=jax_cudnn"]
         command += ["--report-api-errors", "no"] * (tool == "memcheck")  # XLA probes with calls that may fail.
-        command += [sys.executable, Path(__file__).with_name("every_kernel.py"), operation]
+        command += [sys.executable, every_kernel.__file__, *job]
         # Each array then is an allocation of its own, whose bounds the tool knows.
         environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
         done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        print(f"{tool}, {operation}:", done.stdout[:6000] if done.returncode else done.stdout.splitlines()[-2:])
+        print(tool, *job, done.stdout[:6000] if done.returncode else done.stdout.splitlines()[-2:], flush=True)
         return done.returncode
 
     with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
-        assert not any(list(pool.map(watch, itertools.product(("memcheck", "racecheck"), OPERATIONS))))
+        runs = [pool.submit(watch, tool, job) for job in every_kernel.JOBS for tool in ("memcheck", "racecheck")]
+        compiled, launched = every_kernel.compiled(), every_kernel.launched()
+        print(f"The jobs launch {len(compiled & launched)} of {len(compiled)} kernels", flush=True)
+        assert launched == compiled, launched ^ compiled
+        assert not any(run.result() for run in runs)
 
 
-PARTS = {part.__name__: part for part in (random, threads, steps, shapes, out_of_memory, scaling, sanitizer)}
+PARTS = {part.__name__: part for part in (random, threads, steps, shapes, plans, out_of_memory, scaling, sanitizer)}
 
 
 def main():

@@ -2,6 +2,7 @@
 // model then keep for the life of the process, so every call rounds alike.
 #include <algorithm>
 #include <cmath>
+#include <list>
 #include <tuple>
 
 #include "conv/plan.h"
@@ -14,6 +15,7 @@ using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 
 constexpr int64_t kSpareWorkspaceBytes = 256 << 20;  // A plan may take this, plus the size of its tensors.
 constexpr size_t kMostCandidates = 16;
+constexpr size_t kMostPlanned = 1024;  // Problems. Older ones keep only their engine's number, and plan again.
 
 struct Call {
   cudaStream_t stream;
@@ -88,8 +90,22 @@ ffi::Error Choose(const Call& call, const std::vector<NodePtr>& engines, Candida
 struct Choice {
   std::mutex mutex;  // Also held while a plan is launched, as a plan serves one thread at a time.
   std::optional<size_t> engine;
-  std::map<int, Plan> plans;  // By device.
+  std::map<int, Plan> plans;                          // By device.
+  std::optional<std::list<Choice*>::iterator> place;  // Among the recent ones.
 };
+
+// Makes this the latest choice, and drops the oldest one's plans if there are too many.
+void Touch(Choice& choice) {
+  static auto& recent = *new std::list<Choice*>;
+  if (choice.place) recent.erase(*choice.place);
+  choice.place = recent.insert(recent.end(), &choice);
+  if (recent.size() <= kMostPlanned) return;
+  Choice& oldest = *recent.front();
+  const std::lock_guard lock(oldest.mutex);
+  oldest.plans.clear();
+  oldest.place.reset();
+  recent.pop_front();
+}
 
 ffi::Error FindChoice(int device, const Convolution& convolution, bool autotune, Choice** choice) {
   static std::mutex mutex;
@@ -103,6 +119,7 @@ ffi::Error FindChoice(int device, const Convolution& convolution, bool autotune,
     models[device] = properties.name;
   }
   *choice = &choices[{models[device], autotune, convolution}];
+  Touch(**choice);
   return ffi::Error::Success();
 }
 
