@@ -3,6 +3,7 @@
 Which variant a size takes depends on the GPU. These sizes reach all of them on the H100 and H200.
 """
 
+import faulthandler
 import itertools
 import re
 import subprocess
@@ -64,7 +65,7 @@ def conv(dtype):
         ((9, 11), 5, 2, 3, 20, 1),
         ((9, 11), 7, 3, 6, 40, 1),
         ((3, 4, 5), 3, 2, 24, 24, 24),
-        ((17,), 3, 2, 3, 2, 1),
+        ((17,), 3, 2, 3, 1, 1),
         ((17,), 3, 2, 3, 16, 1),
         ((9, 11), 3, 2, 80, 72, 2),
         ((30, 31), 3, 2, 248, 72, 1),
@@ -119,4 +120,5 @@ def launched():
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # A hang becomes a failure that shows where it was.
     print(run(*sys.argv[1:]), "calls")

@@ -147,7 +147,7 @@ def shapes(options):
 
 def plans(options):
     """Memory stays bounded over more convolutions than cuDNN's plans are kept for, and dropped plans come back."""
-    x, kernel = np.arange(8, dtype="f").reshape(1, 2, 2, 2), np.eye(2, dtype="f").reshape(1, 1, 2, 2)
+    x, kernel = np.arange(8, dtype="f").reshape(1, 2, 2, 2), np.eye(2, dtype="f").reshape(2, 1, 1, 2)
 
     def one_call(dilation):  # It changes nothing in a window of 1, but makes a problem of its own.
         ints = {"strides": np.ones(2, int), "padding": np.zeros(2, int), "dilation": np.array([1, dilation])}
@@ -215,6 +215,7 @@ def sanitizer(options):
     def watch(tool, job):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=jax_cudnn"]
         command += ["--report-api-errors", "no"] * (tool == "memcheck")  # XLA probes with calls that may fail.
+        command += ["--target-processes", "application-only"]  # Not XLA's compiler.
         command += [sys.executable, every_kernel.__file__, *job]
         # Each array then is an allocation of its own, whose bounds the tool knows.
         environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
@@ -225,9 +226,10 @@ def sanitizer(options):
     with concurrent.futures.ThreadPoolExecutor(options.workers) as pool:
         runs = [pool.submit(watch, tool, job) for job in every_kernel.JOBS for tool in ("memcheck", "racecheck")]
         compiled, launched = every_kernel.compiled(), every_kernel.launched()
-        print(f"The jobs launch {len(compiled & launched)} of {len(compiled)} kernels", flush=True)
-        assert launched == compiled, launched ^ compiled
-        assert not any(run.result() for run in runs)
+        print(
+            f"The jobs launch {len(compiled & launched)} of {len(compiled)} kernels", *compiled ^ launched, flush=True
+        )
+    assert launched == compiled and not any(run.result() for run in runs)
 
 
 PARTS = {part.__name__: part for part in (random, threads, steps, shapes, plans, out_of_memory, scaling, sanitizer)}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 from support import assert_close, lower_for_cuda
 
 import jax_cudnn as jc
@@ -63,11 +63,22 @@ def test_convolutions_in_parts_give_the_same_gradients(implementation, rng, monk
     assert_close(gradients(implementation), gradients("xla"), 1e-5)
 
 
-def test_gradients_of_a_row_too_large_for_cudnn_are_declined():
-    args = halves(2, 2, 2, 4, 8), halves(1, 512, 512, 512, 8)
-    assert len(first_operands("conv_fused", upsample, *args)) == 1
-    with pytest.raises(NotImplementedError, match=r"gradients call cuDNN.*fewer than 2\*\*31"):
-        lower_for_cuda(jax.grad(upsample), *args)
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [8, 64])
+def test_fused_gradients_of_a_row_of_more_than_2_to_the_31_elements(channels):
+    places = 8200, 2**16 // channels
+
+    @jax.jit
+    def gradients(kernel):
+        x = jnp.ones((1, *places, 8), kernel.dtype)
+        y, pull_back = jax.vjp(partial(jc.conv_transpose, strides=2, implementation="fused"), x, kernel)
+        assert y.size > 2**31
+        in_last_rows = lambda a, count: lax.broadcasted_iota(np.int32, a.shape, 1) >= a.shape[1] - count
+        dx, dkernel = pull_back(in_last_rows(y, 16).astype(y.dtype))  # They lie past element 2**31.
+        return (dx == 4 * channels * in_last_rows(x, 8)).all(), dkernel
+
+    dx_is_right, dkernel = gradients(jnp.ones((2, 2, channels, 8), jnp.bfloat16))
+    assert dx_is_right and (dkernel == 8 * places[1]).all()
 
 
 def test_a_wide_dilation_is_not_filled_with_zeros():

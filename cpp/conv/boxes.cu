@@ -28,7 +28,6 @@ constexpr int kSwizzleBytes = 8 * kLineBytes;
 template <typename T, int kPlacesValue, int kChannelsValue>
 struct Shape {
   static constexpr int kPlaces = kPlacesValue, kChannels = kChannelsValue;
-  [[maybe_unused]] static constexpr int kBands = kPlaces / (16 * kWarps);  // A warp's bands of 16 places.
   static constexpr int kStageBytes = (kPlaces + kChannels) * kLineBytes;
   static constexpr int kPitch = (kChannels + 8) * sizeof(T);  // Of the results, padded against bank conflicts.
   static constexpr int kStages = ((225 << 10) - kPlaces * kPitch) / kStageBytes;
@@ -56,6 +55,9 @@ struct Layout {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <typename S>
+constexpr int kBands = S::kPlaces / (16 * kWarps);  // A warp's bands of 16 places.
 
 struct Tile {
   int phase[3], cell[3], row, group, panel;
@@ -116,12 +118,12 @@ __device__ void Fetch(const Params& p, const Layout& layout, const Tile& tile, R
 // Four warps share 64 places of the box in each band.
 template <typename S>
 __device__ int FirstPlace(int band) {
-  return (threadIdx.x / 128 * S::kBands + band) * 64;
+  return (threadIdx.x / 128 * kBands<S> + band) * 64;
 }
 
 template <typename S>
 __device__ void Sum(const Params& p, const Layout& layout, const Tile& tile, Ring<S>& ring,
-                    float (&sums)[S::kBands][S::kChannels / 2]) {
+                    float (&sums)[kBands<S>][S::kChannels / 2]) {
   using T = S::Element;
   int steps = CeilDiv<int>(p.features * sizeof(T), kLineBytes);
 #pragma unroll
@@ -133,7 +135,7 @@ __device__ void Sum(const Params& p, const Layout& layout, const Tile& tile, Rin
 #pragma unroll
       for (int byte = 0; byte < kLineBytes; byte += 32) {
 #pragma unroll
-        for (int band = 0; band < S::kBands; ++band) {
+        for (int band = 0; band < kBands<S>; ++band) {
           hopper::StartProduct<T>(sums[band], ring.Dy() + FirstPlace<S>(band) * kLineBytes + byte,
                                   ring.Kernel() + byte);
         }
@@ -146,12 +148,12 @@ __device__ void Sum(const Params& p, const Layout& layout, const Tile& tile, Rin
 // A warp lays out its places in `results`, and then each lane sends one to dx.
 template <typename S>
 __device__ void Store(const Params& p, const Layout& layout, const Tile& tile, char* results,
-                      const float (&sums)[S::kBands][S::kChannels / 2]) {
+                      const float (&sums)[kBands<S>][S::kChannels / 2]) {
   using T = S::Element;
   const int lane = threadIdx.x % 32;
   hopper::AwaitStores();
 #pragma unroll
-  for (int band = 0; band < S::kBands; ++band) {
+  for (int band = 0; band < kBands<S>; ++band) {
 #pragma unroll
     for (int i = 0; i < S::kChannels / 2; i += 2) {
       auto* line = reinterpret_cast<Vector<T, 2>*>(results + (band * 16 + i % 4 * 4 + lane / 4) * S::kPitch);
@@ -165,7 +167,7 @@ __device__ void Store(const Params& p, const Layout& layout, const Tile& tile, c
   for (int a = 2; a >= 0; --a)
     at[a] = (tile.cell[a] + layout.axes[a].extent.Split(index)) * p.axes[a].stride + tile.phase[a];
   int64_t place = tile.row + index;
-  bool inside = lane < 16 * S::kBands && place < p.batch;
+  bool inside = lane < 16 * kBands<S> && place < p.batch;
 #pragma unroll
   for (int a = 0; a < 3; ++a) inside &= at[a] < p.axes[a].size, place = place * p.axes[a].size + at[a];
   const int channel = tile.panel * S::kChannels;
@@ -192,9 +194,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first = blockIdx.x / 2, clusters = gridDim.x / 2;
   if (warp < kWarps) {
-    char* const results = stages + S::kStages * S::kStageBytes + warp * 16 * S::kBands * S::kPitch;
+    char* const results = stages + S::kStages * S::kStageBytes + warp * 16 * kBands<S> * S::kPitch;
     for (int index = first; index < layout.pairs; index += clusters) {
-      float sums[S::kBands][S::kChannels / 2] = {};
+      float sums[kBands<S>][S::kChannels / 2] = {};
       const Tile tile(layout, index);
       Sum(p, layout, tile, ring, sums);
       Store<S>(p, layout, tile, results, sums);

@@ -70,7 +70,7 @@ def _split_batch(problem: Problem, *arrays: Array) -> Iterator[list[Array]]:
 
 
 def _call(name: str, problem: Problem, first: Array, second: Array, shape: tuple[int, ...]) -> Array:
-    if reason := declines(problem) or extension.cudnn_obstacle():  # "fused" needs cuDNN only once it is differentiated.
+    if reason := extension.cudnn_obstacle():  # "fused" needs cuDNN only once it is differentiated.
         raise NotImplementedError(f"a convolution's gradients call cuDNN, which cannot run them: {reason}")
     axes = problem.with_axes(2)
     widen = lambda shape: (shape[0], *[1] * (len(axes) - len(problem.axes)), *shape[1:])

@@ -34,7 +34,8 @@ def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
 
 
 def _has_cells(problem: Problem) -> bool:
-    return rule.suits_cells(problem) and not cudnn.declines(cells.over_cells(problem))
+    """Cells are padded, which must not be what makes a row too large for most of cuDNN's engines."""
+    return rule.suits_cells(problem) and cudnn.declines(cells.over_cells(problem)) == cudnn.declines(problem)
 
 
 def _forward(problem: Problem, x: Array, kernel: Array) -> Array:
