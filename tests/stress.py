@@ -56,7 +56,7 @@ def random(options):
     assert not any(outcome == "FAILED" for *_, outcome in counts)
 
 
-def workload(operation, implementation, batch, steps, width, dtype="float32"):
+def workload(operation, implementation, batch, steps, width, dtype="float32", line=32):
     """A jitted value-and-gradient, and its arguments."""
     rng = np.random.default_rng(0)
     normal = lambda *shape, scale=1.0: (scale * np.resize(rng.standard_normal(100_003, "f"), shape)).astype(dtype)
@@ -66,9 +66,9 @@ def workload(operation, implementation, batch, steps, width, dtype="float32"):
     elif operation == "ctc":
         fn, args = jc.ctc_loss, (normal(batch, steps, width), rng.integers(1, width, (batch, min(steps // 2, 100))))
     elif operation == "conv":
-        fn, args = partial(jc.conv_transpose, strides=2), (normal(batch, steps, 32, width), normal(4, 4, 3, width))
+        fn, args = partial(jc.conv_transpose, strides=2), (normal(batch, steps, line, width), normal(4, 4, 3, width))
     else:
-        fn, args = partial(jc.divisive_normalization, alpha=1.0), (normal(batch, steps, 112, width),) * 2
+        fn, args = partial(jc.divisive_normalization, alpha=1.0), (normal(batch, steps, line, width),) * 2
     loss = lambda *args: (fn(*args, implementation=implementation).astype("f") ** 2).sum()
     return jax.jit(jax.value_and_grad(loss)), jax.device_put(args)
 
@@ -197,7 +197,7 @@ def scaling(options):
         "rnn": (32, 256, 256, "bfloat16"),
         "ctc": (32, 500, 1024, "float32"),
         "conv": (128, 32, 64, "bfloat16"),
-        "norm": (32, 112, 64, "float32"),
+        "norm": (32, 112, 64, "float32", 112),
     }
     for operation, (batch, length, *rest) in sizes.items():
         base, *larger = (

@@ -1,7 +1,5 @@
 #include "common/cudnn.h"
 
-#include <memory>
-
 namespace jax_cudnn {
 
 ffi::Error ToError(cudnnStatus_t status, const char* call) {
@@ -36,31 +34,6 @@ ffi::Error CudnnHandle::Borrow(int device, cudaStream_t stream) {
   handle_ = slot.handle;
   RETURN_IF_ERROR(cudnnSetStream(handle_, stream));
   return ffi::Error::Success();
-}
-
-static ffi::Error Order(cudaStream_t first, cudaStream_t second) {
-  cudaEvent_t event;
-  RETURN_IF_ERROR(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
-  RETURN_IF_ERROR(cudaEventRecord(event, first));
-  RETURN_IF_ERROR(cudaStreamWaitEvent(second, event));
-  return ffi::Error::Success();
-}
-
-ffi::Error SideStream::Find(int device, cudaStream_t main) {
-  static std::mutex mutex;
-  static auto& streams = *new std::map<std::pair<int, cudaStream_t>, cudaStream_t>;
-  const std::lock_guard lock(mutex);
-  cudaStream_t& side = streams[{device, main}];
-  if (!side) RETURN_IF_ERROR(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking));
-  main_ = main, side_ = side;
-  return ffi::Error::Success();
-}
-
-ffi::Error SideStream::CatchUp() const { return Order(main_, side_); }
-
-SideStream::~SideStream() {
-  if (side_ && Order(side_, main_).failure()) cudaStreamSynchronize(side_);
 }
 
 ffi::Error Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory) {

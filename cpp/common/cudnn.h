@@ -24,23 +24,6 @@ class CudnnHandle {
   cudnnHandle_t handle_ = nullptr;
 };
 
-// A stream of our own beside one of XLA's, which all threads share. XLA's stream waits for it when this object dies.
-class SideStream {
- public:
-  SideStream() = default;
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-  ~SideStream();
-
-  ffi::Error Find(int device, cudaStream_t main);
-  // Orders later work after all that XLA's stream holds now, such as the last use of memory just allocated.
-  ffi::Error CatchUp() const;
-  operator cudaStream_t() const { return side_; }
-
- private:
-  cudaStream_t main_ = nullptr, side_ = nullptr;
-};
-
 template <typename T, cudnnStatus_t (*kCreate)(T*), cudnnStatus_t (*kDestroy)(T)>
 class Descriptor {
  public:

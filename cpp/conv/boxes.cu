@@ -13,6 +13,7 @@
 #include <array>
 #include <numeric>
 
+#include "common/driver.h"
 #include "conv/hopper.cuh"
 #include "conv/indexing.cuh"
 #include "conv/kernels.h"
@@ -253,11 +254,7 @@ Tiling FastestTiling(const Params& p, int clusters) {
 // Describes a dense tensor to the copy engine, innermost axis first. It rounds float32 to TF32 on the way.
 template <typename T, size_t kRank>
 bool Describe(CUtensorMap& map, const void* data, const int64_t (&shape)[kRank], const int (&box)[kRank]) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = DriverFunction<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   cuuint64_t sizes[kRank], pitches[kRank], bytes = sizeof(T);
   cuuint32_t extents[kRank], ones[kRank];
   for (size_t i = 0; i < kRank; ++i)

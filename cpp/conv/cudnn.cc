@@ -5,6 +5,7 @@
 #include <list>
 #include <tuple>
 
+#include "common/side_handle.h"
 #include "conv/plan.h"
 
 namespace jax_cudnn::conv {
@@ -18,8 +19,7 @@ constexpr size_t kMostCandidates = 16;
 constexpr size_t kMostPlanned = 1024;  // Problems. Older ones keep only their engine's number, and plan again.
 
 struct Call {
-  cudaStream_t stream;
-  cudnnHandle_t handle;
+  SideHandle handle;  // Borrowed only to plan, and to run a plan that forks.
   ffi::ScratchAllocator& scratch;
   Tensors tensors;
   int64_t workspace_limit;
@@ -41,9 +41,9 @@ ffi::Error Time(const Call& call, void* workspace, int runs, Candidate& candidat
   const Event stop_owner(stop, cudaEventDestroy);
   // An untimed run loads the kernel, and keeps the GPU busy while the others are queued.
   RETURN_IF_ERROR(candidate.plan.Execute(call.handle, call.tensors, workspace));
-  RETURN_IF_ERROR(cudaEventRecord(start, call.stream));
+  RETURN_IF_ERROR(cudaEventRecord(start, call.handle.stream()));
   for (int i = 0; i < runs; ++i) RETURN_IF_ERROR(candidate.plan.Execute(call.handle, call.tensors, workspace));
-  RETURN_IF_ERROR(cudaEventRecord(stop, call.stream));
+  RETURN_IF_ERROR(cudaEventRecord(stop, call.handle.stream()));
   RETURN_IF_ERROR(cudaEventSynchronize(stop));
   float elapsed = 0;
   RETURN_IF_ERROR(cudaEventElapsedTime(&elapsed, start, stop));
@@ -56,7 +56,7 @@ ffi::Error Race(const Call& call, std::vector<Candidate>& candidates) {
   int64_t bytes = 0;
   for (const Candidate& candidate : candidates) bytes = std::max(bytes, candidate.plan.workspace_bytes);
   void* workspace = nullptr;
-  RETURN_IF_ERROR(Allocate(call.scratch, bytes, &workspace));
+  RETURN_IF_ERROR(call.handle.Allocate(call.scratch, bytes, &workspace));
   // One run may be held up by another process for milliseconds, so the first cut spares all but the hopeless.
   for (const auto& [runs, slack] : {std::pair(1, INFINITY), {1, 5.f}, {4, 0.02f}, {4, 0.02f}, {4, 0.02f}}) {
     const float cutoff = 1.5f * candidates.front().milliseconds + slack;
@@ -123,11 +123,19 @@ ffi::Error FindChoice(int device, const Convolution& convolution, bool autotune,
   return ffi::Error::Success();
 }
 
-ffi::Error Run(const Call& call, int device, const Convolution& convolution) {
+ffi::Error Run(Call& call, int device, cudaStream_t stream, const Convolution& convolution) {
   Choice* choice = nullptr;
   RETURN_IF_ERROR(FindChoice(device, convolution, call.autotune, &choice));
   const std::lock_guard lock(choice->mutex);
   Plan& plan = choice->plans[device];
+  void* workspace = nullptr;
+  if (plan.forks == false) {  // It is safe on XLA's stream, which saves two hops between streams.
+    CudnnHandle handle;
+    RETURN_IF_ERROR(handle.Borrow(device, stream));
+    RETURN_IF_ERROR(Allocate(call.scratch, plan.workspace_bytes, &workspace));
+    return plan.Execute(handle, call.tensors, workspace);
+  }
+  RETURN_IF_ERROR(call.handle.Borrow(device, stream));
   if (!plan.node) {
     std::vector<NodePtr> engines;
     RETURN_IF_ERROR(ListEngines(call.handle, convolution, &engines));
@@ -141,9 +149,12 @@ ffi::Error Run(const Call& call, int device, const Convolution& convolution) {
       plan = chosen.plan;
     }
   }
-  void* workspace = nullptr;
-  RETURN_IF_ERROR(Allocate(call.scratch, plan.workspace_bytes, &workspace));
-  return plan.Execute(call.handle, call.tensors, workspace);
+  RETURN_IF_ERROR(call.handle.Allocate(call.scratch, plan.workspace_bytes, &workspace));
+  RETURN_IF_ERROR(plan.Execute(call.handle, call.tensors, workspace));
+  if (!plan.forks.has_value()) {
+    plan.forks = Forks(call.handle.stream(), [&] { return plan.Execute(call.handle, call.tensors, workspace); });
+  }
+  return ffi::Error::Success();
 }
 
 // The operands are the two of x, w and y that the pass reads, in that order. cuDNN checks that the shapes agree.
@@ -160,9 +171,7 @@ ffi::Error Convolve(cudaStream_t stream, int32_t device, ffi::ScratchAllocator s
 
   const auto list = [](Ints values) { return std::vector<int64_t>(values.begin(), values.end()); };
   Convolution convolution = {kPass, *type, tf32, 16, {}, list(strides), list(padding), list(dilation)};
-  CudnnHandle handle;
-  RETURN_IF_ERROR(handle.Borrow(device, stream));
-  Call call = {stream, handle, scratch, {}, kSpareWorkspaceBytes, autotune};
+  Call call = {{}, scratch, {}, kSpareWorkspaceBytes, autotune};
   for (Pass which : {kX, kW, kY}) {
     const In& buffer = buffers[which];
     REQUIRE(FloatTypeOf(buffer) == type && buffer.dimensions().size() == rank + 2,
@@ -172,7 +181,7 @@ ffi::Error Convolve(cudaStream_t stream, int32_t device, ffi::ScratchAllocator s
     call.workspace_limit += buffer.size_bytes();
     while (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % convolution.alignment) convolution.alignment /= 2;
   }
-  return Run(call, device, convolution);
+  return Run(call, device, stream, convolution);
 }
 
 auto BindConvolution() {

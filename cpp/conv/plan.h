@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "common/cudnn.h"
@@ -34,6 +35,7 @@ using NodePtr = std::shared_ptr<Node>;
 struct Plan {
   NodePtr node;
   int64_t workspace_bytes = 0;
+  std::optional<bool> forks;  // Whether it runs on several streams; unknown until it has run.
 
   ffi::Error Execute(cudnnHandle_t handle, Tensors tensors, void* workspace) const;
 };

@@ -1,7 +1,7 @@
 // cuDNN's CTC loss and gradient, in float64. The caller has made every row one that cuDNN answers correctly.
-#include "common/cudnn.h"
-
 #include <climits>
+
+#include "common/side_handle.h"
 
 namespace jax_cudnn::ctc {
 namespace {
@@ -21,7 +21,7 @@ ffi::Error Loss(cudaStream_t stream, int32_t device, ffi::ScratchAllocator scrat
   const int rows = logits.dimensions()[0], max_frames = logits.dimensions()[1], vocabulary = logits.dimensions()[2];
   const int dimensions[] = {max_frames, rows, vocabulary}, strides[] = {vocabulary, max_frames * vocabulary, 1};
 
-  CudnnHandle handle;
+  SideHandle handle;
   TensorDescriptor tensor;
   CtcDescriptor ctc;
   RETURN_IF_ERROR(handle.Borrow(device, stream));
@@ -34,7 +34,7 @@ ffi::Error Loss(cudaStream_t stream, int32_t device, ffi::ScratchAllocator scrat
   size_t bytes;
   void* workspace;
   RETURN_IF_ERROR(cudnnGetCTCLossWorkspaceSize_v8(handle, kAlgorithm, ctc, tensor, tensor, &bytes));
-  RETURN_IF_ERROR(Allocate(scratch, bytes, &workspace));
+  RETURN_IF_ERROR(handle.Allocate(scratch, bytes, &workspace));
   RETURN_IF_ERROR(cudnnCTCLoss_v8(handle, kAlgorithm, ctc, tensor, logits.typed_data(), labels.typed_data(),
                                   counts.typed_data(), frames.typed_data(), losses->typed_data(), tensor,
                                   gradient->typed_data(), bytes, workspace));

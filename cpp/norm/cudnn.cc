@@ -2,12 +2,12 @@
 //
 // Arrays are float64 [outer, 1 to 3 axes that the window spans, inner]. cuDNN counts in 32 bits and puts
 // the batch on a short grid axis, so long batches go in several calls.
-#include "common/cudnn.h"
-
 #include <algorithm>
 #include <climits>
 #include <initializer_list>
 #include <vector>
+
+#include "common/side_handle.h"
 
 namespace jax_cudnn::norm {
 struct CudnnOptions {
@@ -32,7 +32,7 @@ enum class Window { kSpatial, kChannels };
 
 // What one cuDNN call needs.
 struct Part {
-  CudnnHandle handle;
+  SideHandle handle;
   LrnDescriptor norm;
   TensorDescriptor tensor;
   int64_t byte_offset;

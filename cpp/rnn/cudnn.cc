@@ -6,13 +6,11 @@
 //   h, c                      [G, D, B, P] and [G, D, B, H]; c is empty unless an LSTM
 //
 // cuDNN honours only lengths on the host, so a ragged call waits for the device.
-//
-// The calls run on a side stream. On XLA's, about one in a few thousand was wrong while other threads launched there.
-#include "common/cudnn.h"
-
 #include <algorithm>
 #include <array>
 #include <vector>
+
+#include "common/side_handle.h"
 
 namespace jax_cudnn::rnn {
 namespace {
@@ -40,6 +38,8 @@ class Layer {
  public:
   Layer(cudaStream_t stream, cudnnForwardMode_t mode) : main_(stream), mode_(mode) {}
 
+  const SideHandle& handle() const { return handle_; }
+
   ffi::Error Prepare(int device, ffi::ScratchAllocator& scratch, const Options& options, const In& lengths,
                      const Weights& weights, const In& x, const In& h) {
     REQUIRE(x.dimensions().size() == 4 && h.dimensions().size() == 4 && FloatTypeOf(x), "bad recurrent operands");
@@ -48,8 +48,7 @@ class Layer {
     directions_ = h.dimensions()[1], outputs_ = h.dimensions()[3];
     gates_ = options.mode == CUDNN_LSTM ? 4 : options.mode == CUDNN_GRU ? 3 : 1;
     const int hidden = weights[kWhh].dimensions()[2] / gates_;
-    RETURN_IF_ERROR(stream_.Find(device, main_));
-    RETURN_IF_ERROR(handle_.Borrow(device, stream_));
+    RETURN_IF_ERROR(handle_.Borrow(device, main_));
     RETURN_IF_ERROR(rnn_.Create());
     RETURN_IF_ERROR(cudnnSetRNNDescriptor_v8(rnn_, CUDNN_RNN_ALGO_STANDARD, options.mode, CUDNN_RNN_DOUBLE_BIAS,
                                              directions_ == 2 ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL,
@@ -70,16 +69,15 @@ class Layer {
       work_bytes_ = std::max(work_bytes_, work), reserve_bytes_ = std::max(reserve_bytes_, reserve);
     }
     RETURN_IF_ERROR(cudnnGetRNNWeightSpaceSize(handle_, rnn_, &weight_bytes_));
-    RETURN_IF_ERROR(Allocate(scratch, weight_bytes_, &weights_));
-    RETURN_IF_ERROR(Allocate(scratch, work_bytes_, &work_));
-    RETURN_IF_ERROR(Allocate(scratch, reserve_bytes_, &reserve_));
+    RETURN_IF_ERROR(handle_.Allocate(scratch, weight_bytes_, &weights_));
+    RETURN_IF_ERROR(handle_.Allocate(scratch, work_bytes_, &work_));
+    RETURN_IF_ERROR(handle_.Allocate(scratch, reserve_bytes_, &reserve_));
     return LocateWeights(weights);
   }
 
   ffi::Error Forward(int64_t g, const In& lengths, const Weights& weights, const In& x, const In& h0, const In& c0,
                      void* y, void* h1, void* c1) {
     RETURN_IF_ERROR(DescribeSequences(g));
-    RETURN_IF_ERROR(stream_.CatchUp());
     for (const Span& span : spans_) {
       RETURN_IF_ERROR(Copy(span.packed, Group(weights[span.array], g) + span.offset, span.bytes));
     }
@@ -98,7 +96,7 @@ class Layer {
                                             Group(h0, g), Group(dh1, g), Group(dh0, g), c_, Group(c0, g), Group(dc1, g),
                                             Group(dc0, g), weight_bytes_, weights_, work_bytes_, work_, reserve_bytes_,
                                             reserve_));
-    RETURN_IF_ERROR(cudaMemsetAsync(weights_, 0, weight_bytes_, stream_));
+    RETURN_IF_ERROR(cudaMemsetAsync(weights_, 0, weight_bytes_, handle_.stream()));
     RETURN_IF_ERROR(cudnnRNNBackwardWeights_v8(handle_, rnn_, CUDNN_WGRAD_MODE_ADD, device_lengths, x_, Group(x, g), h_,
                                                Group(h0, g), y_, y, weight_bytes_, weights_, work_bytes_, work_,
                                                reserve_bytes_, reserve_));
@@ -117,7 +115,7 @@ class Layer {
   };
 
   cudaError_t Copy(void* to, const void* from, size_t bytes) const {
-    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_);
+    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, handle_.stream());
   }
 
   ffi::Error DescribeState(TensorDescriptor& state, int size) const {
@@ -171,8 +169,7 @@ class Layer {
 
   const cudaStream_t main_;
   const cudnnForwardMode_t mode_;
-  CudnnHandle handle_;
-  SideStream stream_;
+  SideHandle handle_;
   RnnDescriptor rnn_;
   SequenceDescriptor x_, y_;
   TensorDescriptor h_, c_;
@@ -205,7 +202,7 @@ ffi::Error Backward(cudaStream_t stream, int32_t device, ffi::ScratchAllocator s
   RETURN_IF_ERROR(layer.Prepare(device, scratch, {cudnnRNNMode_t(mode), ragged, tf32, clip}, lengths, weights, x, h0));
   const int64_t groups = x.dimensions()[0];
   void* y;
-  RETURN_IF_ERROR(Allocate(scratch, dy.size_bytes() / groups, &y));
+  RETURN_IF_ERROR(layer.handle().Allocate(scratch, dy.size_bytes() / groups, &y));
   for (int64_t g = 0; g < groups; ++g) {
     RETURN_IF_ERROR(layer.Forward(g, lengths, weights, x, h0, c0, y, nullptr, nullptr));
     RETURN_IF_ERROR(layer.Backward(g, lengths, x, h0, c0, y, dy, dh1, dc1, dweights, *dx, *dh0, *dc0));

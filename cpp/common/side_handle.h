@@ -1,0 +1,41 @@
+// Keeps cuDNN's own streams away from XLA's, which all threads share.
+//
+// cuDNN spreads some calls over several streams, and joins them with events. CUDA's driver may drop a stream's wait for
+// an event while another thread launches a graph there. What follows on that stream then starts too early.
+#pragma once
+
+#include <functional>
+
+#include "common/cudnn.h"
+
+namespace jax_cudnn {
+
+// Borrows the handle of a stream beside one of XLA's. Its work comes after all that XLA's stream holds now, and before
+// all that joins that stream once this object has died.
+class SideHandle {
+ public:
+  SideHandle() = default;
+  SideHandle(const SideHandle&) = delete;
+  SideHandle& operator=(const SideHandle&) = delete;
+  ~SideHandle();
+
+  ffi::Error Borrow(int device, cudaStream_t main);
+  // Also waits for the memory's last use on XLA's stream. `scratch` must outlive this object.
+  ffi::Error Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory) const;
+  cudaStream_t stream() const;
+  operator cudnnHandle_t() const { return handle_; }
+
+ private:
+  struct Side;
+  static ffi::Error Find(int device, cudaStream_t main, Side** side);
+  ffi::Error Join();
+
+  cudaStream_t main_ = nullptr;
+  Side* side_ = nullptr;
+  CudnnHandle handle_;  // Its lock also guards `side_`.
+};
+
+// Whether what `launch` puts on a side stream may spread over other streams. It is recorded, and does not run.
+bool Forks(cudaStream_t stream, const std::function<ffi::Error()>& launch);
+
+}  // namespace jax_cudnn
