@@ -86,5 +86,6 @@ def test_a_wide_dilation_is_not_filled_with_zeros():
         return jc.conv_transpose(x, kernel, strides=2, dilation=63, implementation=implementation).sum()
 
     args = halves(3, 3, 16, 64), halves(8, 64, 64, 64)
-    assert "xla (not fused: it is slower for a wide dilation" in jc.explain(loss, *args, platform="cuda")[0]
+    assert "cudnn (not fused: it is slower for a wide dilation" in jc.explain(loss, *args, platform="cuda")[0]
+    assert first_operands("conv_data_grad", loss, *args) == ["64x3x3x16"]
     assert first_operands("conv_forward", jax.grad(partial(loss, implementation="fused"), 1), *args) == ["8x253x253x16"]

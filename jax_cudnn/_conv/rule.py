@@ -5,6 +5,8 @@ import math
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core import extension
 
+_GAPS = "it is slower for a wide dilation that the stride does not divide"
+
 
 def why_not_fused(problem: Problem) -> str | None:
     channels = problem.channels // problem.groups
@@ -18,12 +20,14 @@ def why_not_fused(problem: Problem) -> str | None:
     if not has_boxes and channels > (32 if channels % problem.vector == 0 else 64):
         return f"it is slower for {channels} channels without its kernel for Hopper"
     if not has_boxes and _has_gaps(problem):
-        return "it is slower for a wide dilation that the stride does not divide"
+        return _GAPS
     return None
 
 
 def why_not_cudnn(problem: Problem) -> str | None:
-    return None if len(problem.axes) == 3 else "it is no faster than XLA with one or two spatial axes"
+    if len(problem.axes) == 3 or why_not_fused(problem) == _GAPS:
+        return None
+    return "it is no faster than XLA with one or two spatial axes"
 
 
 def suits_cells(problem: Problem) -> bool:
