@@ -83,7 +83,7 @@ def run(fn, args):
 
 def threads(options):
     """Eight threads calling at once get the bits that one thread gets, from their first call on."""
-    jobs, rounds = small_workloads(), 10_000  # A race may show once in thousands of calls.
+    jobs, rounds = small_workloads(), 10_000  # A dropped wait shows once in thousands of calls.
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda job: run(*job), jobs * rounds))
     alone = [run(*job) for job in jobs]

@@ -56,7 +56,7 @@ ffi::Error SideHandle::Allocate(ffi::ScratchAllocator& scratch, size_t bytes, vo
 
 cudaStream_t SideHandle::stream() const { return side_->stream; }
 
-// The event shows CUDA the dependency. The wait for a counter, which is never dropped, enforces it.
+// The event shows CUDA the dependency. The wait for a counter enforces it if the event's is dropped.
 ffi::Error SideHandle::Join() {
   static const auto write = DriverFunction<PFN_cuStreamWriteValue32_v11070>("cuStreamWriteValue32");
   static const auto wait = DriverFunction<PFN_cuStreamWaitValue32_v11070>("cuStreamWaitValue32");

@@ -35,7 +35,8 @@ class SideHandle {
   CudnnHandle handle_;  // Its lock also guards `side_`.
 };
 
-// Whether what `launch` puts on a side stream may spread over other streams. It is recorded, and does not run.
+// Whether what `launch` puts on a side stream may run on several streams at once. It is recorded, and does not run.
+// A recording does not show a detour through another stream while the first is idle.
 bool Forks(cudaStream_t stream, const std::function<ffi::Error()>& launch);
 
 }  // namespace jax_cudnn

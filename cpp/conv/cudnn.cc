@@ -129,7 +129,7 @@ ffi::Error Run(Call& call, int device, cudaStream_t stream, const Convolution& c
   const std::lock_guard lock(choice->mutex);
   Plan& plan = choice->plans[device];
   void* workspace = nullptr;
-  if (plan.forks == false) {  // It is safe on XLA's stream, which saves two hops between streams.
+  if (plan.forks == false) {  // Staying on XLA's stream saves two hops between streams.
     CudnnHandle handle;
     RETURN_IF_ERROR(handle.Borrow(device, stream));
     RETURN_IF_ERROR(Allocate(call.scratch, plan.workspace_bytes, &workspace));
