@@ -36,11 +36,14 @@ def floats(operation: str, name: str, value: Any) -> Any:
     return value
 
 
+def typed_if_empty(value: Any, dtype: DTypeLike) -> Any:
+    """Gives an empty NumPy array this dtype, as NumPy makes float64 of an empty list."""
+    return value.astype(dtype) if isinstance(value, np.ndarray) and not value.size else value
+
+
 def integers(operation: str, name: str, value: Any) -> Any:
     """Checks for an array of any integer type."""
-    value = array(operation, name, value)
-    if value.size == 0 and isinstance(value, np.ndarray):  # NumPy makes float64 of an empty list.
-        return value.astype(np.int32)
+    value = typed_if_empty(array(operation, name, value), np.int32)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{operation}: {name} has dtype {value.dtype}; expected an integer type")
     return value

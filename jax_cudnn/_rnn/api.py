@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -156,10 +155,8 @@ def _run(
     state = [_check_state(op, name, s, (len(weights), batch, sizes[name])) for name, s in zip(sizes, state)]
     lengths = checks.lengths(op, "lengths", lengths, batch, steps)
     if resets is not None:
-        resets = checks.array(op, "resets", resets)
+        resets = checks.typed_if_empty(checks.array(op, "resets", resets), bool)
         checks.shape(op, "resets", resets, x.shape[:2], f"[{axes}]")
-        if isinstance(resets, np.ndarray) and not resets.size:  # NumPy makes float64 of an empty list.
-            resets = resets.astype(bool)
         if resets.dtype != jnp.bool_:
             raise TypeError(f"{op}: resets has dtype {resets.dtype}; expected bool")
     dropout = _check_dropout(op, dropout, key)
