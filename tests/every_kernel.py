@@ -1,6 +1,6 @@
 """Launches every kernel on small, odd problems, for `compute-sanitizer` to watch. Run it with an operation and a dtype.
 
-Which variant a size takes depends on the GPU. These sizes reach all of them on the H100 and H200.
+Which variant a size takes depends on the GPU. These sizes reach all of them on the H200.
 """
 
 import faulthandler
