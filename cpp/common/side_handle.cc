@@ -3,8 +3,6 @@
 #include <cudaTypedefs.h>
 
 #include <memory>
-#include <set>
-#include <vector>
 
 #include "common/driver.h"
 
@@ -72,28 +70,16 @@ SideHandle::~SideHandle() {
   if (side_ && Join().failure()) cudaStreamSynchronize(stream());
 }
 
-static bool IsChain(cudaGraph_t graph) {
-  size_t nodes = 0, edges = 0;
-  if (cudaGraphGetNodes(graph, nullptr, &nodes) || cudaGraphGetEdges(graph, nullptr, nullptr, nullptr, &edges)) {
-    return false;
-  }
-  std::vector<cudaGraphNode_t> from(edges), to(edges);
-  std::vector<cudaGraphEdgeData> kinds(edges);
-  if (edges && cudaGraphGetEdges(graph, from.data(), to.data(), kinds.data(), &edges)) return false;
-  const auto all_differ = [](const auto& ends) { return std::set(ends.begin(), ends.end()).size() == ends.size(); };
-  return edges + 1 == nodes && all_differ(from) && all_differ(to);
-}
-
-bool Forks(cudaStream_t stream, const std::function<ffi::Error()>& launch) {
+bool IsOneStep(cudaStream_t stream, const std::function<ffi::Error()>& launch) {
   cudaGraph_t graph = nullptr;
-  bool is_chain = false;
+  size_t steps = 0;
   if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
     const bool launched = launch().success();
-    is_chain = cudaStreamEndCapture(stream, &graph) == cudaSuccess && launched && IsChain(graph);
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess && launched) cudaGraphGetNodes(graph, nullptr, &steps);
   }
   if (graph) cudaGraphDestroy(graph);
   cudaGetLastError();  // Or the next launch would report a failed recording.
-  return !is_chain;
+  return steps == 1;
 }
 
 }  // namespace jax_cudnn

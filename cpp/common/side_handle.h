@@ -35,8 +35,8 @@ class SideHandle {
   CudnnHandle handle_;  // Its lock also guards `side_`.
 };
 
-// Whether what `launch` puts on a side stream may run on several streams at once. It is recorded, and does not run.
-// A recording does not show a detour through another stream while the first is idle.
-bool Forks(cudaStream_t stream, const std::function<ffi::Error()>& launch);
+// Whether `launch` puts just one step, such as a kernel, on a side stream. It is recorded, and does not run.
+// A recording does not name streams, so even steps that follow each other may be on different ones.
+bool IsOneStep(cudaStream_t stream, const std::function<ffi::Error()>& launch);
 
 }  // namespace jax_cudnn

@@ -19,7 +19,7 @@ constexpr size_t kMostCandidates = 16;
 constexpr size_t kMostPlanned = 1024;  // Problems. Older ones keep only their engine's number, and plan again.
 
 struct Call {
-  SideHandle handle;  // Borrowed only to plan, and to run a plan that forks.
+  SideHandle handle;  // Borrowed only to plan, and to run a plan of several steps.
   ffi::ScratchAllocator& scratch;
   Tensors tensors;
   int64_t workspace_limit;
@@ -129,7 +129,7 @@ ffi::Error Run(Call& call, int device, cudaStream_t stream, const Convolution& c
   const std::lock_guard lock(choice->mutex);
   Plan& plan = choice->plans[device];
   void* workspace = nullptr;
-  if (plan.forks == false) {  // Staying on XLA's stream saves two hops between streams.
+  if (plan.is_one_step == true) {  // It has no streams to join, so it is spared the hops to the side stream and back.
     CudnnHandle handle;
     RETURN_IF_ERROR(handle.Borrow(device, stream));
     RETURN_IF_ERROR(Allocate(call.scratch, plan.workspace_bytes, &workspace));
@@ -151,8 +151,9 @@ ffi::Error Run(Call& call, int device, cudaStream_t stream, const Convolution& c
   }
   RETURN_IF_ERROR(call.handle.Allocate(call.scratch, plan.workspace_bytes, &workspace));
   RETURN_IF_ERROR(plan.Execute(call.handle, call.tensors, workspace));
-  if (!plan.forks.has_value()) {
-    plan.forks = Forks(call.handle.stream(), [&] { return plan.Execute(call.handle, call.tensors, workspace); });
+  if (!plan.is_one_step.has_value()) {
+    plan.is_one_step =
+        IsOneStep(call.handle.stream(), [&] { return plan.Execute(call.handle, call.tensors, workspace); });
   }
   return ffi::Error::Success();
 }

@@ -35,7 +35,7 @@ using NodePtr = std::shared_ptr<Node>;
 struct Plan {
   NodePtr node;
   int64_t workspace_bytes = 0;
-  std::optional<bool> forks;  // Whether its kernels run side by side; unknown until it has run.
+  std::optional<bool> is_one_step;  // Unknown until it has run.
 
   ffi::Error Execute(cudnnHandle_t handle, Tensors tensors, void* workspace) const;
 };
