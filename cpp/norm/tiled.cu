@@ -209,6 +209,16 @@ __device__ void Store(const Rows& rows, T* array, int64_t at, int64_t stride, un
   }
 }
 
+// The step's barrier, which half of each scheduler's warps pass before they load, and half after. The halves then read
+// shared memory at different times, so one computes while the other waits. __syncthreads may not stand in a branch.
+template <typename StartLoads>
+__device__ void SyncAndLoad(StartLoads start_loads) {
+  const bool syncs_first = threadIdx.x & 128;
+  if (syncs_first) __barrier_sync(0);
+  start_loads();
+  if (!syncs_first) __barrier_sync(0);
+}
+
 // Returns {value(0), ..., value(3)}.
 template <typename Value>
 __device__ Rows MakeRows(Value value) {
@@ -243,8 +253,7 @@ __global__ void __launch_bounds__(MaxThreads(kReach), kReach <= 2 ? 2 : 1)
     Rows* const staged = &shared[step & 1][threadIdx.x];
     const Rows x = Widen(next_x), means = Widen(next_means);
     *staged = x;
-    load(row + kRows, at + kRows * stride);
-    __syncthreads();
+    SyncAndLoad([&] { load(row + kRows, at + kRows * stride); });
 
     Rows sum = {}, square = {};
     march.ForEach(column.window, staged, [&](const Rows* q) {
@@ -301,8 +310,7 @@ __global__ void __launch_bounds__(MaxThreads(kReach))
     const Rows direct = MakeRows([&](int r) { return dy.at[r] * formula.Gain(next_base[r]); });
     const Rows pull = MakeRows([&](int r) { return formula.Pull(x.at[r], next_base[r], direct.at[r]); });
     staged[0] = x, staged[kMeans] = means, staged[kPull] = pull;
-    load(row + kRows, at + kRows * stride);
-    __syncthreads();
+    SyncAndLoad([&] { load(row + kRows, at + kRows * stride); });
     const unsigned queued = column.Reads(row - 2 * kReach), writes = column.Writes(row - kReach);
 
     Rows weight = {}, moment = {};
