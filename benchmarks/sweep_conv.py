@@ -22,8 +22,6 @@ FEW_CHANNELS = [
     Layer(32, 32, 32, (64, 64), 3, 1, 1),
     Layer(16, 21, 21, (128, 128), 4, 2, 1),
     Layer(16, 64, 4, (128, 128), 3, 1, 4, dilation=4),
-    Layer(16, 64, 16, (128, 128), 3, 2, 3, dilation=3),
-    Layer(16, 64, 16, (128, 128), 3, 2, 15, dilation=15),
     Layer(16, 32, 1, (65536,), 7, 1, 3),
     Layer(8, 512, 1, (32000,), 16, 8, 0),
     Layer(8, 1026, 1, (65536,), 1024, 256, 0),
@@ -59,14 +57,22 @@ VOLUMES = [
     Layer(1, 64, 64, (16, 16, 16), 3, 1, 1),
     Layer(2, 256, 128, (16, 16, 16), 3, 2, "SAME"),
 ]
+STRIDED_AND_DILATED = [
+    *(Layer(16, 64, 16, (128, 128), 3, 2, d, dilation=d) for d in (3, 5, 15)),
+    *(Layer(16, 64, 3, (256, 256), 3, 2, d, dilation=d) for d in (5, 7, 15)),
+    *(Layer(16, 100, 100, (64, 64), 3, 2, d, dilation=d) for d in (2, 3, 7)),
+    Layer(16, 128, 128, (64, 64), 3, 2, 7, dilation=7),
+    Layer(16, 64, 16, (16384,), 7, 2, 81, dilation=27),
+    Layer(16, 64, 16, (128, 128), 3, 2, 7, dilation=7, groups=2, dtype="float32"),
+]
 FLOAT32 = [
     dataclasses.replace(layer, dtype="float32")
     for layer in [
         *(LAYERS[name] for name in ("stem", "fcn8", "dcgan", "vocoder", "depthwise")),
-        *(FEW_CHANNELS[i] for i in (0, 5, 10, 17)),
+        *(FEW_CHANNELS[i] for i in (0, 5, 10, 15)),
     ]
 ]
-SWEEP = [*FEW_CHANNELS, *WIDE, *GROUPED, *VOLUMES, *FLOAT32]
+SWEEP = [*FEW_CHANNELS, *WIDE, *GROUPED, *VOLUMES, *STRIDED_AND_DILATED, *FLOAT32]
 
 
 def main() -> None:

@@ -249,3 +249,23 @@ def test_more_than_2_to_the_31_elements(implementation, batch, features):
         return (y.astype(jnp.int32) != expected).any()
 
     assert not mistakes(kernel.astype(jnp.bfloat16))
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("channels", "stride", "dilation", "expected"),
+    [
+        (3, 2, 5, "fused"),
+        (3, 2, 15, "cudnn"),
+        (16, 2, 3, "fused"),
+        (16, 2, 5, "cudnn"),
+        (100, 2, 2, "cudnn"),
+        (100, 2, 7, "cudnn"),
+        (100, 1, 7, "xla"),
+        (100, 2, 1, "xla"),
+    ],
+)
+def test_the_default_keeps_strided_dilated_layers_from_plain_jax(channels, stride, dilation, expected):
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((16, 64, 64, 64), (3, 3, channels, 64))]
+    fn = partial(jc.conv_transpose, strides=stride, dilation=dilation)
+    assert jc.explain(fn, *shapes, platform="cuda")[0].split()[1] == expected

@@ -93,10 +93,12 @@ def _autotune() -> bool:
     return value == "1"
 
 
+def fits(problem: Problem) -> bool:
+    return max(_row_elements(problem), problem.kernel_elements) <= MOST_ELEMENTS
+
+
 def declines(problem: Problem) -> str | None:
-    if max(_row_elements(problem), problem.kernel_elements) > MOST_ELEMENTS:
-        return "the kernel and each row of the batch must have fewer than 2**31 elements"
-    return None
+    return None if fits(problem) else "the kernel and each row of the batch must have fewer than 2**31 elements"
 
 
 _PASSES = Passes("conv_cudnn", declines, data_grad=data_grad, forward=forward, filter_grad=filter_grad)

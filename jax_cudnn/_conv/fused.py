@@ -35,7 +35,7 @@ def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
 
 def _has_cells(problem: Problem) -> bool:
     """Cells are padded, which must not be what makes a row too large for most of cuDNN's engines."""
-    return rule.suits_cells(problem) and cudnn.declines(cells.over_cells(problem)) == cudnn.declines(problem)
+    return rule.suits_cells(problem) and (cudnn.fits(cells.over_cells(problem)) or not cudnn.fits(problem))
 
 
 def _forward(problem: Problem, x: Array, kernel: Array) -> Array:

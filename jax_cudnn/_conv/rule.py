@@ -5,8 +5,6 @@ import math
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core import extension
 
-_GAPS = "it is slower for a wide dilation that the stride does not divide"
-
 
 def why_not_fused(problem: Problem) -> str | None:
     channels = problem.channels // problem.groups
@@ -19,23 +17,23 @@ def why_not_fused(problem: Problem) -> str | None:
     has_boxes = problem.suits_boxes and extension.gpu_traits()[0] == 9
     if not has_boxes and channels > (32 if channels % problem.vector == 0 else 64):
         return f"it is slower for {channels} channels without its kernel for Hopper"
-    if not has_boxes and _has_gaps(problem):
-        return _GAPS
+    if not has_boxes and _spread(problem) > (2 if channels >= 16 else 8):
+        return "it is slower for a wide dilation that the stride does not divide"
     return None
 
 
 def why_not_cudnn(problem: Problem) -> str | None:
-    if len(problem.axes) == 3 or why_not_fused(problem) == _GAPS:
+    if len(problem.axes) == 3 or any(min(axis.window, axis.stride, axis.dilation) > 1 for axis in problem.axes):
         return None
-    return "it is no faster than XLA with one or two spatial axes"
+    return "it is no faster than XLA with one or two spatial axes, unless one is both strided and dilated"
 
 
 def suits_cells(problem: Problem) -> bool:
     """Whether the fused path's gradients are faster as convolutions of stride 1."""
     is_awkward = problem.channels < 32 * problem.groups or any(axis.stride > 4 for axis in problem.axes)
-    return problem.suits_phases and problem.phases > 1 and is_awkward and not _has_gaps(problem)
+    return problem.suits_phases and problem.phases > 1 and is_awkward and _spread(problem) <= 2
 
 
-def _has_gaps(problem: Problem) -> bool:
-    """Whether a window of whole cells would lie mostly in the gaps of the dilated one."""
-    return math.prod(axis.taps for axis in problem.axes) > 2 * math.prod(problem.window)
+def _spread(problem: Problem) -> float:
+    """How many times as many taps a window of whole cells has, as it also covers the gaps of the dilated one."""
+    return math.prod(axis.taps for axis in problem.axes) / math.prod(problem.window)
