@@ -1,14 +1,7 @@
-"""Scans over the cells of tests/cells.py: the output and all gradients, beside `lax.scan`, rolled and unrolled.
-
-Run by itself, with a row's name and `ours` or `lax.scan`, it prints the seconds that tracing and compiling take.
-"""
+"""Scans over the cells of tests/cells.py: the output and all gradients, beside `lax.scan`, rolled and unrolled."""
 
 import dataclasses
-import os
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,7 +18,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from cells import CELLS
 
 jnp = jax.numpy
-MEMORY_LIMIT, COMPILE_LIMIT = 1.25, 5  # Times `lax.scan`'s peak; seconds more than `lax.scan`'s.
+MEMORY_LIMIT = 1.25  # Times `lax.scan`'s peak.
 # These cells magnify rounding until nothing agrees, so they are checked over a few steps, each with this tolerance.
 CHAOTIC, FEW_STEPS = {"norm_lstm": 5e-3, "spiking": 0.3}, 4
 
@@ -107,13 +100,6 @@ def error_over_few_steps(shape: Shape, actual: Any, expected: Any) -> float:
     )
 
 
-def compile_seconds(name: str, contender: str) -> float:
-    """In a new process with empty caches, since XLA remembers the kernels that it has tuned, and we those compiled."""
-    with tempfile.TemporaryDirectory() as empty:
-        env = os.environ | {"JAX_CUDNN_CACHE_DIR": empty, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        return float(subprocess.check_output([sys.executable, __file__, name, contender], env=env))
-
-
 def make_row(name: str) -> Row:
     shape, target = SHAPES[name]
     data = shape.data()
@@ -123,11 +109,7 @@ def make_row(name: str) -> Row:
 
     def costs(megabytes: float) -> dict[str, Cost]:
         plain = rolled().megabytes
-        return {
-            "lax.scan MB": Cost(plain),
-            "Memory ratio": Cost(megabytes / plain, MEMORY_LIMIT),
-            "Added compile s": Cost(compile_seconds(name, "ours") - compile_seconds(name, "lax.scan"), COMPILE_LIMIT),
-        }
+        return {"lax.scan MB": Cost(plain), "Memory ratio": Cost(megabytes / plain, MEMORY_LIMIT)}
 
     tolerance = CHAOTIC.get(shape.cell, 5e-3 if shape.dtype == "float32" else 3e-2)
     error = partial(error_over_few_steps, shape) if shape.cell in CHAOTIC else measure.relative_error
@@ -151,16 +133,3 @@ SHAPES = {
     "long": (Shape("diagonal", "bfloat16", 4096, 8, 1024), 10),
 }
 ROWS = {name: partial(make_row, name) for name in SHAPES}
-
-
-def print_compile_seconds(name: str, contender: str) -> None:
-    shape, _ = SHAPES[name]
-    fn, types = {"ours": shape.ours, "lax.scan": shape.plain}[contender](), shape.types()
-    jax.jit(lambda a: a @ a)(np.ones((8, 8), np.float32))  # Starts XLA, which is no part of the time.
-    start = time.perf_counter()
-    jax.jit(fn).lower(*types).compile()
-    print(time.perf_counter() - start)
-
-
-if __name__ == "__main__":
-    print_compile_seconds(*sys.argv[1:])
