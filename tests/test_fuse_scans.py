@@ -17,6 +17,7 @@ import stand_in
 from flax import nnx
 from jax import lax
 from jax.experimental import pallas
+from random_rnn import TOLERANCES
 from scan_models import MODELS, B, I, T, X, drawn, keras_layer, key
 from support import assert_close, lower_for_cuda
 
@@ -24,6 +25,7 @@ import jax_cudnn as jc
 
 W = np.random.default_rng(3).normal(0, 0.3, (I, I)).astype(np.float32)
 fused = partial(jc.fuse_scans, implementation="fused")
+TOLERANCE = TOLERANCES["tf32"] if jax.default_backend() == "gpu" else 1e-5  # A GPU multiplies float32 as TF32.
 
 
 @pytest.fixture(autouse=True)
@@ -277,16 +279,16 @@ def test_an_nnx_layer_keeps_its_changes_of_state_and_shows_ours(wrap):
     fn = wrap(ours)
     assert jc.explain(fn, X, platform="cuda") == ["scan: fused"]
     for _ in range(2):
-        assert_close(fn(X), call_stateful(plain, X), 1e-5)
+        assert_close(fn(X), call_stateful(plain, X), TOLERANCE)
         ours.w[...], plain.w[...] = -W, -W
-    assert_close(ours.last[...], plain.last[...], 1e-5)
+    assert_close(ours.last[...], plain.last[...], TOLERANCE)
 
 
 def test_linen_returns_its_mutable_collections():
     model = nn.Sequential([partial(recur, W), nn.BatchNorm(use_running_average=False)])
     variables = drawn(lambda: model.init(key(), X))
     ours = jc.fuse_scans(model.apply)(variables, X, mutable=["batch_stats"])
-    assert_close(ours, jax.jit(partial(model.apply, mutable=["batch_stats"]))(variables, X), 1e-5)
+    assert_close(ours, jax.jit(partial(model.apply, mutable=["batch_stats"]))(variables, X), TOLERANCE)
 
 
 def linen_method():
@@ -311,7 +313,7 @@ def test_weights_that_a_library_supplies_are_made_and_never_stale(make):
     params = init(key(), X)
     assert jc.explain(apply, params, X, platform="cuda") == ["scan: fused"]
     for scale in (1, -1):
-        assert_close(apply(jax.tree.map(partial(jnp.multiply, scale), params), X), recur(scale * W, X), 1e-5)
+        assert_close(apply(jax.tree.map(partial(jnp.multiply, scale), params), X), recur(scale * W, X), TOLERANCE)
 
 
 def test_a_keras_layer_shows_new_weights_and_its_stateless_call_is_traced_once(monkeypatch):
