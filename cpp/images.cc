@@ -39,6 +39,10 @@ ffi::Error Prepare(int device, const Code& code, Image& image) {
   return ffi::Error::Success();
 }
 
+bool MayUnload(const Image& image) {
+  return !image.is_permanent && (!image.last_launch || cuEventQuery(image.last_launch) == CUDA_SUCCESS);
+}
+
 }  // namespace
 
 ffi::Error LoadImage(int device, const Code& code, std::shared_ptr<Image>* image) {
@@ -46,12 +50,13 @@ ffi::Error LoadImage(int device, const Code& code, std::shared_ptr<Image>* image
   const std::lock_guard lock((*image)->loading);
   if ((*image)->function) return ffi::Error::Success();
   const RelaxedCapture relaxed;
-  images.Trim(device, most_images,
-              [](const Image& old) { return !old.last_launch || cuEventQuery(old.last_launch) == CUDA_SUCCESS; });
+  (*image)->is_permanent = images.Size(device) <= most_images / 2;
+  images.Trim(device, most_images, MayUnload);
   return Prepare(device, code, **image);
 }
 
 ffi::Error KeepWhileInUse(CUstream stream, const std::shared_ptr<Image>& image) {
+  if (image->is_permanent) return ffi::Error::Success();
   CUstreamCaptureStatus status;
   CUgraph graph = nullptr;
   RETURN_IF_ERROR(cuStreamGetCaptureInfo(stream, &status, nullptr, &graph, nullptr, nullptr));

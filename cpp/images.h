@@ -11,14 +11,16 @@
 namespace jax_cudnn {
 
 // How many images a device keeps. More stay only while a CUDA graph or a running kernel needs them.
-inline std::atomic<size_t> most_images = 256;
+// To know when an image may go costs a microsecond a launch, so the first half of them simply stay for good.
+inline std::atomic<size_t> most_images = 512;
 
 // One kernel on one device.
 struct Image {
   std::mutex loading;
   Module module;
   CUfunction function = nullptr;  // Null until it is ready.
-  Event last_launch;              // Outside a graph.
+  bool is_permanent = false;
+  Event last_launch;  // Outside a graph.
 };
 
 // A cubin or PTX, and how to use it.
