@@ -65,14 +65,13 @@ def summary(rows: list[Figures]) -> str:
         "Scans": of("scan"),
         "Recurrent layers": of("rnn"),
         "CTC loss": [row for row in of("ctc") if row["name"] != "align"],
+        "Transducer loss": of("rnnt"),
         "Convolution data gradient": [row for row in of("conv") if not is_training(row)],
         "The same, with both its gradients": [row for row in of("conv") if is_training(row)],
         "Normalization": of("norm"),
     }
     lines = [["Operation", "Ratio", "Median", "Rows behind"]]
     for title, group in groups.items():
-        if not group:  # The run is older than the operation.
-            continue
         group = sorted(group, key=lambda row: row["ratio"])
         median = (group[len(group) // 2]["ratio"] + group[(len(group) - 1) // 2]["ratio"]) / 2
         behind = f"{sum(row['ratio'] < 1 for row in group)} of {len(group)}"
