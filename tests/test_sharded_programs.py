@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import types
@@ -19,7 +20,7 @@ from support import assert_close
 from test_sharding import ROWS, WITH_WEIGHTS, make_mesh, place, run_in_place
 
 import jax_cudnn as jc
-from jax_cudnn._core import extension
+from jax_cudnn._core import extension, kernel
 from jax_cudnn._core.kernel import Kernel
 
 
@@ -82,14 +83,16 @@ def test_every_kernel_shows_its_whole_problem_and_no_address(name):
         assert all(f"{field}=" in repr(call) for field in call.problem.__dataclass_fields__)
 
 
-def test_the_version_the_gpu_and_the_settings_show(monkeypatch):
+def test_the_source_the_gpu_and_the_settings_show(monkeypatch, tmp_path):
     def current():
         jax.clear_caches()
         return fingerprints(function("conv_transpose", "fused"), arguments("conv_transpose"))[0]
 
     seen = [current()]
     assert current() == seen[0]
-    monkeypatch.setattr(jc, "__version__", "99")
+    edited = shutil.copytree(kernel._PACKAGE, tmp_path / "jax_cudnn")
+    next(edited.rglob("*.cuh")).write_text("")
+    monkeypatch.setattr(kernel, "_PACKAGE", edited)
     seen.append(current())
     monkeypatch.setattr(extension, "gpu", lambda: types.SimpleNamespace(device_kind="T4", core_count=40))
     seen.append(current())

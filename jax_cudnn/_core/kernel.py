@@ -11,9 +11,9 @@ import hashlib
 import math
 import operator
 import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_cudnn._core import extension, sharding
 from jax_cudnn._core.sharding import Axes
 
+_PACKAGE = Path(__file__).parent.parent
 ONE_BATCH = Axes()
 Takes = Callable[[Any, int, int], bool]
 
@@ -250,8 +251,15 @@ class Kernel:
         """Stands for a launch that `custom_partitioning` leaves out of the program, which keys the persistent cache."""
         gpu = extension.gpu()
         settings = sorted(item for item in os.environ.items() if item[0].startswith("JAX_CUDNN_"))
-        facts = sys.modules["jax_cudnn"].__version__, call, gpu and (gpu.device_kind, gpu.core_count), settings
+        facts = _source_digest(_PACKAGE), call, gpu and (gpu.device_kind, gpu.core_count), settings
         return f"{self.primitive.name}_{hashlib.sha256(repr(facts).encode()).hexdigest()}"
+
+
+@functools.cache
+def _source_digest(package: Path) -> str:
+    """Changes with any plan or kernel, which the version need not do between two installs from git."""
+    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _poison(shape: tuple[int, ...], dtype: Any) -> Array:
