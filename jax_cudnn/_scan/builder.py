@@ -9,21 +9,33 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._core import checks
-from jax_cudnn._scan import moves, pointwise
+from jax_cudnn._scan import factoring, moves, pointwise
 from jax_cudnn._scan.cycles import Cycle
 from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, is_variable, value_of
 from jax_cudnn._scan.layout import Layout
 from jax_cudnn._scan.products import Factor
-from jax_cudnn._scan.program import Carry, Constant, Fixed, Node, Pointwise, Product, Program, Reduce, Store, Stream
+from jax_cudnn._scan.program import (
+    Carry,
+    Constant,
+    Fixed,
+    Node,
+    Output,
+    Pointwise,
+    Product,
+    Program,
+    Reduce,
+    Store,
+    Stream,
+)
 from jax_cudnn._scan.rows import Rows, Value
 from jax_cudnn._scan.step import Step
 
 MAX_NODES, MAX_DEPTH = 4000, 200
+_MOST_TOTALS = 24  # Of a unit. Each takes a register, and may take a stream.
 _BOOL = np.dtype(bool)
 
 
@@ -70,7 +82,7 @@ def _factor_dtype(eqn: Equation) -> np.dtype:
 
 
 class Builder:
-    """Builds the carries' program at once. `store` adds outputs to it.
+    """Builds the carries' program at once. `store` and `accumulate` add outputs to it.
 
     `fixed`, `streams`, `matrices` and `stored` say what the program's arrays are.
     """
@@ -85,6 +97,7 @@ class Builder:
         self._known: dict[Value, list[tuple[np.ndarray, Node]]] = {}
         self._nodes: dict[Any, Node] = {}
         self._stores: list[Store] = []
+        self._outputs: list[Output] = []
         self._carries = {
             old: [self._node(Carry, old.aval.dtype, (), number, piece) for piece in layout.pieces(old)]
             for number, (old, _) in enumerate(cycle.carries)
@@ -96,28 +109,31 @@ class Builder:
         }
 
     def program(self) -> Program:
-        outputs = [jax.ShapeDtypeStruct((value.size,), value.atom.aval.dtype) for value in self.stored]
-        return Program(self._layout.width, self._updates, tuple(self._stores), outputs)
+        return Program(self._layout.width, self._updates, tuple(self._stores), tuple(self._outputs))
 
     def has(self, var: Atom) -> bool:
         """Whether the program computes all of a variable."""
         known = [index for index, _ in self._known.get(self._values[var], ())] if var in self._values else []
         return bool(known) and len(np.union1d(known, [-1])) - 1 == self._values[var].size
 
-    def extend(self, var: Atom, depth: int = 8) -> bool:
-        """Computes a variable outside the cycle too, if it takes only a few pointwise operations. Says if it has it."""
+    def extend(self, var: Atom, depth: int = 8, may_load: bool = False) -> bool:
+        """Computes a variable outside the cycle too, if it takes only a few pointwise operations. Says if it has it.
+
+        With `may_load`, the last of them may also read the loop's inputs.
+        """
         if var in self._values or not depth:
             return self.has(var)
         eqn = self.step.source.get(var)
         if eqn is None or not pointwise.describe(eqn):
             return False
         varying = [atom for atom in eqn.invars if self.step.varies(atom)]
-        is_own = lambda atom: atom.aval.shape == var.aval.shape and self.extend(atom, depth - 1)
-        if not (varying and all(map(is_own, varying)) and len({self._values[atom].axes for atom in varying}) == 1):
+        own = [atom for atom in varying if atom in self.step.serial or not may_load]
+        is_held = lambda atom: atom.aval.shape == var.aval.shape and self.extend(atom, depth - 1)
+        if not (own and all(map(is_held, own)) and len({self._values[atom].axes for atom in own}) == 1):
             return False
         if not all(pointwise.is_native(atom.aval.dtype) for atom in (var, *eqn.invars)):
             return False
-        model = self._values[varying[0]]
+        model = self._values[own[0]]
         self._values[var] = Value(var, model.axes)
         for index, _ in self._cover(model):
             self._get(self._values[var], index)
@@ -125,8 +141,22 @@ class Builder:
 
     def store(self, var: Atom) -> None:
         """Has the program write a variable that it `has`."""
+        self._output(var, Output(self._values[var].size, var.aval.dtype, is_total=False))
+
+    def accumulate(self, var: Atom) -> bool:
+        """Has the program sum a variable over all steps, if it can do so cheaply."""
+        totals = [self.stored[store.array].atom for store in self._stores if self._outputs[store.array].is_total]
+        if var in totals or not (jnp.issubdtype(var.aval.dtype, jnp.floating) and self.extend(var, may_load=True)):
+            return var in totals
+        if len(totals) + len(self._cover(self._values[var])) > _MOST_TOTALS:
+            return False
+        self._output(var, Output(self._values[var].size, pointwise.wide(var.aval.dtype), is_total=True))
+        return True
+
+    def _output(self, var: Atom, output: Output) -> None:
         self._stores += [Store(len(self.stored), index, node) for index, node in self._cover(self._values[var])]
         self.stored.append(self._values[var])
+        self._outputs.append(output)
 
     def _cover(self, value: Value) -> list[tuple[np.ndarray, Node]]:
         """Nodes that hold each element once."""
@@ -206,6 +236,8 @@ class Builder:
 
     def _reduction(self, value: Value, eqn: Equation, index: np.ndarray) -> Node:
         combine, (operand,) = pointwise.REDUCTIONS[eqn.primitive.name], value.operands(eqn)
+        if operand.size == value.size:  # As in the gradient of a broadcast along an axis of 1. It needs no message.
+            return self._get(operand, index)
         segment_of = np.broadcast_to(np.expand_dims(value.positions(), tuple(eqn.params["axes"])), operand.shape)
         alike: dict[bytes, tuple[np.ndarray, list[Node]]] = {}  # A unit first combines its own terms of one segment.
         for piece in self._layout.pieces(operand.atom):
@@ -220,9 +252,20 @@ class Builder:
         is_own = needed & (segments == wanted)
         terms = np.bincount(segments[segments >= 0], minlength=wanted.max() + 1)[wanted]
         if not np.array_equal(terms[needed], is_own[needed]):
+            if combine == "add" and (scaled := factoring.with_one_factor(node, segments, wanted)):
+                return self._scaled_sum(scaled, segments, wanted)
             return self._node(Reduce, node.dtype, (node,), combine, segments, wanted)
         nothing = self._constant(pointwise.identity(combine, pointwise.wide(node.dtype)), node.dtype)
         return node if is_own[needed].all() else self._merge([(~is_own, nothing), (is_own, node)])
+
+    def _scaled_sum(self, terms: Sequence[factoring.Term], segments: np.ndarray, wanted: np.ndarray) -> Node:
+        """A second sum serves an infinite factor, which gives NaN unless all terms have one sign."""
+        factor, add = terms[0].factor, functools.partial(self._apply, "add")
+        rests = [self._apply("neg", term.rest) if term.is_negated else term.rest for term in terms]
+        signs = [self._apply("mul", self._constant(np.inf, rest.dtype), rest) for rest in rests]
+        sums = [self._reduce("add", functools.reduce(add, each), segments, wanted) for each in (signs, rests)]
+        is_finite = self._node(Pointwise, _BOOL, (factor,), "is_finite", None)
+        return self._apply("mul", factor, self._apply("select_n", is_finite, *sums))
 
     def _product(self, value: Value, eqn: Equation, index: np.ndarray) -> Node:
         """A head is one place along the moving factor's axes that are not summed."""

@@ -27,8 +27,8 @@ class Problem(BaseProblem):
 
 def _shapes(problem: Problem, matrices: Sequence[Any], operands: Operands) -> Results:
     """The last carries, and the stored arrays."""
-    leading = operands.inits[0].shape[0], problem.length
-    stored = [ShapeDtypeStruct((*leading, *output.shape), output.dtype) for output in problem.program.outputs]
+    batch, outputs = operands.inits[0].shape[0], problem.program.outputs
+    stored = [ShapeDtypeStruct((batch, out.steps(problem.length), out.size), out.dtype) for out in outputs]
     return Results(rows=(list(operands.inits), stored))
 
 
@@ -43,7 +43,8 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     grid = _grid(chosen, groups, batch)
     finals = [cuda.Output(init.shape, init.dtype) for init in operands.inits]
     # The kernel has time first. With one axis of rows, XLA cancels these swaps against those that put the rows first.
-    stored = [cuda.Output((problem.length, groups * batch, *out.shape), out.dtype) for out in problem.program.outputs]
+    outputs = problem.program.outputs
+    stored = [cuda.Output((out.steps(problem.length), groups * batch, out.size), out.dtype) for out in outputs]
     streams = [_whole_words(a.reshape(groups * batch, *a.shape[-2:]).swapaxes(0, 1)) for a in operands.streams]
     by_kind: dict[Any, Sequence[Any]] = {Carry: operands.inits, Fixed: operands.fixed, Stream: streams}
     by_kind |= {Store: stored, "final": finals}
@@ -61,7 +62,7 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     counts = {"groups": groups, "batch": batch, "steps": problem.length, "reverse": problem.reverse}
     parameters = {"sizes": counts | {"first_team": cuda.WAVE_START}, "arrays": arrays}
     out = cuda.launch(source.HEADER, source.KERNEL, grid, parameters, source=source.write(chosen, slots, sizes))
-    by_row = [out[array].swapaxes(0, 1).reshape(*leading, problem.length, -1) for array in stored]
+    by_row = [out[array].swapaxes(0, 1).reshape(*leading, array.shape[0], -1) for array in stored]
     return Results(rows=([out[final] for final in finals], by_row))
 
 

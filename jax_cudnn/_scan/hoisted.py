@@ -1,7 +1,7 @@
 """Evaluates the parts of a step that are not serial: in XLA, for all steps at once."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,18 @@ from jax_cudnn._scan import moves, pointwise
 from jax_cudnn._scan.jaxprs import Atom, Equation, bind, value_of
 from jax_cudnn._scan.step import Step
 
+_SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "psum_invariant", "convert_element_type"}
+
 
 class Timeline:
-    """The values of a step's variables. One that varies has a first axis for the steps."""
+    """The values of a step's variables. One that varies has a first axis for the steps.
+
+    `totals` holds the sums over all steps that kernels have made.
+    """
 
     def __init__(self, step: Step, length: int, values: dict[Atom, Any]) -> None:
         self.step, self.length, self.values = step, length, values
+        self.totals: dict[Atom, Array] = {}
 
     def get(self, atom: Atom) -> Array:
         """Computes a variable from those in `values`."""
@@ -39,6 +45,8 @@ class Timeline:
         dtype, eqn = pointwise.wide(atom.aval.dtype), _linear_source(self.step, atom)
         if not self.step.varies(atom):
             return self.get(atom).astype(dtype) * self.length
+        if atom in self.totals:
+            return self.totals[atom]
         if eqn is None or atom in self.values:
             return self.get(atom).sum(0, dtype)
         if eqn.primitive.name == "dot_general":
@@ -50,23 +58,48 @@ class Timeline:
             return bind(eqn.replace(params=eqn.params | params), [self.get(factor) for factor in eqn.invars])[0]
         if eqn.primitive.name == "convert_element_type":
             return self.total(eqn.invars[0]).astype(dtype)
-        return bind(eqn, [self.total(operand) for operand in eqn.invars])[eqn.outvars.index(atom)]
+        linear = _linear_operands(self.step, eqn)
+        widened = lambda fixed: self.get(fixed).astype(dtype if _is_float(fixed) else fixed.aval.dtype)
+        operands = [self.total(operand) if i in linear else widened(operand) for i, operand in enumerate(eqn.invars)]
+        return bind(_without_output_type(eqn), operands)[eqn.outvars.index(atom)]
 
 
-def summands(step: Step, atom: Atom) -> Iterator[Atom]:
-    """The variables that `Timeline.total` needs."""
+def summands(step: Step, atom: Atom, has_total: Callable[[Atom], bool]) -> Iterator[Atom]:
+    """The variables that `Timeline.total` needs at every step, if it is given the totals that `has_total` agrees to."""
+    if not step.varies(atom) or has_total(atom):
+        return
     if (eqn := _linear_source(step, atom)) is None:
         yield atom
+    elif eqn.primitive.name == "dot_general":
+        yield from eqn.invars
     else:
         for operand in eqn.invars:
-            yield from [operand] if eqn.primitive.name == "dot_general" else summands(step, operand)
+            yield from summands(step, operand, has_total)
 
 
 def _linear_source(step: Step, atom: Atom) -> Equation | None:
     """The equation that makes a varying float, if a sum over steps can move into it."""
-    if not step.varies(atom) or (eqn := step.source.get(atom)) is None:
+    if not step.varies(atom) or (eqn := step.source.get(atom)) is None or not _is_float(atom):
         return None
-    name = eqn.primitive.name
-    is_linear = name in moves.RULES or name in ("add", "add_any", "neg", "convert_element_type", "psum_invariant")
-    is_float = all(jnp.issubdtype(each.aval.dtype, jnp.floating) for each in (atom, *eqn.invars))
-    return eqn if is_float and (all(map(step.varies, eqn.invars)) if name == "dot_general" else is_linear) else None
+    if eqn.primitive.name == "dot_general":
+        return eqn if all(step.varies(factor) and _is_float(factor) for factor in eqn.invars) else None
+    linear = _linear_operands(step, eqn)
+    is_fit = (_is_float(a) if i in linear else not step.varies(a) for i, a in enumerate(eqn.invars))
+    return eqn if linear and all(is_fit) else None
+
+
+def _linear_operands(step: Step, eqn: Equation) -> Sequence[int]:
+    """The places of the operands in which an equation is linear, as long as its others are fixed."""
+    name, places = eqn.primitive.name, range(len(eqn.invars))
+    if name in moves.RULES or name in _SUMS:
+        return places
+    return {"mul": [int(step.varies(eqn.invars[-1]))], "div": [0], "select_n": places[1:]}.get(name, ())
+
+
+def _without_output_type(eqn: Equation) -> Equation:
+    """A total keeps its width through a multiplication that names a narrower result."""
+    return eqn.replace(params=eqn.params | {"out_dtype": None}) if "out_dtype" in eqn.params else eqn
+
+
+def _is_float(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.floating)

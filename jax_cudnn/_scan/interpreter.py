@@ -29,7 +29,7 @@ _REDUCE |= {"and": jnp.bitwise_and.reduce, "or": jnp.bitwise_or.reduce}
 def run(
     program: Program, matrices: Sequence[Array], operands: Operands, length: int, reverse: bool
 ) -> tuple[list[Array], list[Array]]:
-    """The last carries `[B, N]`, and the stored arrays `[B, T, N]`."""
+    """The last carries `[B, N]`, and the stored arrays `[B, T, N]`, where a total has a T of 1."""
     shape = len(operands.inits[0]), program.width
 
     def evaluate(node: Node, args: list[Array], inputs: Sequence[Array]) -> Array:
@@ -51,7 +51,7 @@ def run(
         for node in program.nodes:
             if node not in values:
                 values[node] = widen(node, evaluate(node, [values[operand] for operand in node.operands], inputs))
-        stored = [jnp.zeros((shape[0], *output.shape), output.dtype) for output in program.outputs]
+        stored = [jnp.zeros((shape[0], output.size), output.dtype) for output in program.outputs]
         for array, index, node in program.stores:
             stored[array] = _write(stored[array], index, values[node])
         return [values[new].astype(old.dtype) for old, new in program.updates.items()], stored
@@ -61,7 +61,8 @@ def run(
     finals = list(operands.inits)
     for carry, value in zip(program.updates, last):
         finals[carry.array] = _write(finals[carry.array], carry.index, value)
-    return finals, [array.swapaxes(0, 1) for array in stored]
+    summed = [a.sum(0, keepdims=True) if output.is_total else a for a, output in zip(stored, program.outputs)]
+    return finals, [array.swapaxes(0, 1) for array in summed]
 
 
 def _write(array: Array, index: np.ndarray, value: Array) -> Array:

@@ -1,6 +1,5 @@
 """Reads a `dot_general`, and rewrites the kinds that a kernel does better in another form."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,35 +23,14 @@ class Factor(NamedTuple):
         return cls(batched, [a for a in range(eqn.invars[side].aval.ndim) if a not in batched + summed], summed)
 
 
-class Join(NamedTuple):
-    """An array that was made by concatenation."""
-
-    whole: Array
-    parts: Sequence[Array]
-    axis: int
-
-
-def simplified(eqn: Equation, operands: Sequence[Array], joins: Sequence[Join | None]) -> Array:
-    """Evaluates a product. `joins` says how each operand was made."""
-    dtype, factors = eqn.outvars[0].aval.dtype, [Factor.of(eqn, side) for side in (0, 1)]
-    if not _can_rewrite(eqn):
-        return bind(eqn, operands)[0]
-    if _kinds_of_axes(eqn) < 2:  # An inner product, or a scaling.
-        return as_pointwise(eqn, *operands)
-    for side, join in enumerate(joins):
-        if join and join.axis in factors[side].summed:
-            # concatenate([x, h]) @ w is x @ w[:n] + h @ w[n:], whose first term can leave the loop.
-            axis = factors[1 - side].summed[factors[side].summed.index(join.axis)]
-            slices = lax.split(operands[1 - side], [part.shape[join.axis] for part in join.parts], axis)
-            widened = eqn.replace(params=eqn.params | {"preferred_element_type": jnp.promote_types(dtype, "float32")})
-            terms = [bind(widened, pair[:: -1 if side else 1])[0] for pair in zip(join.parts, slices) if pair[0].size]
-            return functools.reduce(lax.add, terms).astype(dtype)
-    return bind(eqn, operands)[0]
+def simplified(eqn: Equation, operands: Sequence[Array]) -> Array:
+    """Evaluates a product. An inner product or a scaling needs no matrix instruction."""
+    return as_pointwise(eqn, *operands) if can_rewrite(eqn) and _kinds_of_axes(eqn) < 2 else bind(eqn, operands)[0]
 
 
 def has_a_vector(eqn: Equation) -> bool:
     """Whether it is a matrix times a vector, or an outer product. Those have few terms."""
-    return eqn.primitive.name == "dot_general" and _can_rewrite(eqn) and _kinds_of_axes(eqn) < 3
+    return eqn.primitive.name == "dot_general" and can_rewrite(eqn) and _kinds_of_axes(eqn) < 3
 
 
 def as_pointwise(eqn: Equation, *operands: Array) -> Array:
@@ -75,8 +53,8 @@ def _kinds_of_axes(eqn: Equation) -> int:
     return sum(map(bool, (left.free, left.summed, right.free)))
 
 
-def _can_rewrite(eqn: Equation) -> bool:
-    # With Explicit mesh axes, other operations would refuse some of the splits that a product takes.
+def can_rewrite(eqn: Equation) -> bool:
+    """With Explicit mesh axes, other operations would refuse some of the splits that a product takes."""
     is_split = any(eqn.invars[side].aval.sharding.spec[a] for side in (0, 1) for a in Factor.of(eqn, side).summed)
     is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
     return is_float and not is_split and all(atom.aval.size for atom in eqn.invars)

@@ -78,11 +78,22 @@ class Product(Node):
 
 
 class Store(NamedTuple):
-    """Writes a node in every step."""
+    """Writes a node in every step, or adds it to a total."""
 
     array: int
     elements: np.ndarray
     node: Node
+
+
+class Output(NamedTuple):
+    """An array that has `size` elements for each row, at each step or as their sum over all steps."""
+
+    size: int
+    dtype: np.dtype
+    is_total: bool
+
+    def steps(self, length: int) -> int:
+        return 1 if self.is_total else length
 
 
 class Operands(NamedTuple):
@@ -95,12 +106,12 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """`updates` gives each carry's next value, and `outputs` the type of one row of one step of each stored array."""
+    """`updates` gives each carry's next value, and `outputs` are the arrays that `stores` fill."""
 
     width: int
     updates: dict[Carry, Node]
     stores: Sequence[Store] = ()
-    outputs: Sequence[jax.ShapeDtypeStruct] = ()
+    outputs: Sequence[Output] = ()
 
     @functools.cached_property
     def nodes(self) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,12 +16,14 @@ from jax_cudnn._core.sharding import Axes
 from jax_cudnn._scan import builder, fused, layout, plan, pointwise, rows
 from jax_cudnn._scan.builder import Builder, Matrix
 from jax_cudnn._scan.cycles import Cycle
-from jax_cudnn._scan.jaxprs import Atom, Unfusable
+from jax_cudnn._scan.hoisted import Timeline
+from jax_cudnn._scan.jaxprs import Unfusable
 from jax_cudnn._scan.program import Operands
 from jax_cudnn._scan.rows import Rows, Value
 from jax_cudnn._scan.step import Loop, Step
 
 _MOST_PIECES = 256
+_TYPICAL = 1, 8, 100  # Groups, rows and steps. Layouts are compared on these alone, so that all sizes share a kernel.
 
 
 def build(step: Step, cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> Builder:
@@ -34,8 +36,7 @@ def build(step: Step, cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> Builder:
         try:
             if candidate.thickness() <= _MOST_PIECES:
                 built = Builder(step, cycle, found, candidate)
-                counts = 1, 8, 100  # The same for every batch and length, so that they share a kernel.
-                times[built] = plan.best(built.program(), *counts, gpu).microseconds(*counts)
+                times[built] = plan.best(built.program(), *_TYPICAL, gpu).microseconds(*_TYPICAL)
         except Unfusable as error:
             refusal = error
     if not times:
@@ -70,13 +71,15 @@ class Recurrence:
     stored: Sequence[Value]
 
     @classmethod
-    def of(cls, built: Builder, loop: Loop) -> "Recurrence":
+    def of(cls, built: Builder, loop: Loop, gpu: cuda.Gpu) -> "Recurrence":
+        """Raises `Unfusable` if the program has outgrown the GPU since it was built."""
         problem = fused.Problem(built.program(), loop.length, loop.reverse)
+        plan.best(problem.program, *_TYPICAL, gpu)
         return cls(built.cycle, built.rows, problem, built.fixed, built.streams, built.matrices, built.stored)
 
-    def run(self, inits: Sequence[Array], get: Callable[[Atom], Array], by_default: bool) -> tuple[list, list]:
-        """The last carries, and the `stored` variables at every step. `get` gives any variable outside the cycle."""
-        carries = [self.rows.values[carry.old] for carry in self.cycle.carries]
+    def run(self, inits: Sequence[Array], timeline: Timeline, by_default: bool) -> list[Array]:
+        """Gives the last carries, and adds the `stored` variables to the timeline."""
+        carries, get = [self.rows.values[carry.old] for carry in self.cycle.carries], timeline.get
         operands = Operands(
             inits=[self._by_row(init, value) for init, value in zip(inits, carries)],
             fixed=[self._by_row(get(value.atom), value) for value in self.fixed],
@@ -86,7 +89,12 @@ class Recurrence:
         axes = Axes(self.rows.groups, len(self._shape) - self.rows.groups)
         problem = dataclasses.replace(self.problem, by_default=by_default)
         finals, stored = fused.SWEEP(problem, matrices, operands, axes).rows
-        return list(map(self._as_in_step, finals, carries)), list(map(self._as_in_step, stored, self.stored))
+        for array, value, output in zip(stored, self.stored, problem.program.outputs):
+            if output.is_total:
+                timeline.totals[value.atom] = self._as_in_step(array, value)[0]
+            else:
+                timeline.values[value.atom] = self._as_in_step(array, value)
+        return list(map(self._as_in_step, finals, carries))
 
     @property
     def _shape(self) -> tuple[int, ...]:

@@ -1,24 +1,31 @@
 """Spells operations that a kernel lacks in terms of those that it has. That pays only within a cycle."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jax_cudnn._scan import cycles, products
+from jax_cudnn._scan import cycles, parting, products
 from jax_cudnn._scan.jaxprs import Equation
-from jax_cudnn._scan.step import Loop, Step, replace
+from jax_cudnn._scan.step import Loop, Replacement, Step, replace
 
 LONGEST = 16  # Of an inner loop, and of an axis that is indexed.
 _CUMULATIVE: dict[str, Any] = {"cumsum": jnp.add, "cumprod": jnp.multiply, "cummax": jnp.maximum, "cummin": jnp.minimum}
 
 
 def within_cycles(loop: Loop, step: Step) -> Step:
-    while chosen := [(e, rule) for cycle in cycles.find(step) for e in cycle.eqns if (rule := _rule(step, cycle, e))]:
-        step = replace(loop, step, chosen)
+    while found := [new for cycle in cycles.find(step) for e in cycle.eqns if (new := _replacement(step, cycle, e))]:
+        step = replace(loop, step, found)
     return step
+
+
+def _replacement(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Replacement | None:
+    if rule := _rule(step, cycle, eqn):
+        return Replacement(eqn, eqn.invars, partial(rule, eqn))
+    return parting.of_joined_factor(step, cycle, eqn) or parting.of_split_result(step, cycle, eqn)
 
 
 def _rule(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Callable[..., Any] | None:

@@ -35,7 +35,8 @@ def why_slower(loop: Loop, schedule: Schedule) -> str | None:
     fused = plain = 0.0
     for part in recurrences:
         counts = *part.rows.counts, loop.length
-        traffic = loop.length * sum(_bytes(value.atom) for value in (*part.streams, *part.stored))
+        stored = [value for value, output in zip(part.stored, part.problem.program.outputs) if not output.is_total]
+        traffic = loop.length * sum(_bytes(value.atom) for value in (*part.streams, *stored))
         serial = plan.best(part.problem.program, *counts, gpu).microseconds(*counts)
         # XLA writes what the kernel reads, and reads what it writes.
         fused += _SET_UP + max(serial, traffic / _BYTES / gpu.multiprocessors) + traffic / _BYTES / gpu.multiprocessors

@@ -52,9 +52,7 @@ class Schedule:
         for part in self.parts:
             if isinstance(part, Recurrence):
                 olds = [carry.old for carry in part.cycle.carries]
-                finals, stored = part.run([lasts[old] for old in olds], timeline.get, by_default)
-                lasts.update(zip(olds, finals))
-                timeline.values.update((value.atom, array) for value, array in zip(part.stored, stored))
+                lasts.update(zip(olds, part.run([lasts[old] for old in olds], timeline, by_default)))
             else:
                 lasts[part.carry.old] = self._run_in_xla(part, lasts[part.carry.old], timeline)
         out = [*lasts.values(), *map(timeline.at_every_step, self.step.outputs)]
@@ -100,7 +98,7 @@ def _make(loop: Loop, gpu: cuda.Gpu) -> Schedule:
     holders |= {var: built for built in builders for var in built.cycle.variables}
 
     needed: set[Atom] = set()
-    unread = variables([*step.outputs, *(atom for part in parts for atom in _needs(step, part))])
+    unread = variables([*step.outputs, *_needs(step, parts, builders)])
     while unread:
         if (var := unread.pop()) not in needed and step.varies(var):
             needed.add(var)
@@ -108,7 +106,7 @@ def _make(loop: Loop, gpu: cuda.Gpu) -> Schedule:
                 holders[var].store(var)
             elif var in step.source:
                 unread += variables(step.source[var].invars)
-    finished = [Recurrence.of(part, loop) if isinstance(part, Builder) else part for part in parts]
+    finished = [Recurrence.of(part, loop, gpu) if isinstance(part, Builder) else part for part in parts]
     return Schedule(step, loop.length, loop.reverse, finished, frozenset(needed))
 
 
@@ -125,13 +123,16 @@ def _in_xla(step: Step, cycle: Cycle) -> Delay | Total | None:
     return None
 
 
-def _needs(step: Step, part: Delay | Total | Builder) -> Iterator[Atom]:
-    if isinstance(part, Builder):
-        yield from (value.atom for value in part.streams)
-    elif isinstance(part, Delay):
-        yield part.carry.new
-    else:
-        yield from (atom for term in part.terms for atom in hoisted.summands(step, term))
+def _needs(step: Step, parts: Sequence[Delay | Total | Builder], builders: Sequence[Builder]) -> Iterator[Atom]:
+    """What the parts read at every step. Where it can, a kernel sums a total itself, such as a bias's gradient."""
+    has_total = lambda var: any(built.accumulate(var) for built in builders)
+    for part in parts:
+        if isinstance(part, Delay):
+            yield part.carry.new
+        elif isinstance(part, Total):
+            for term in part.terms:
+                yield from [term] if part.is_read else hoisted.summands(step, term, has_total)
+    yield from (value.atom for built in builders for value in built.streams)
 
 
 def _is_worth_storing(step: Step, built: Builder, var: Atom) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jax_cudnn._scan import pointwise
 from jax_cudnn._scan.plan import Plan
 from jax_cudnn._scan.program import Carry, Constant, Fixed, Load, Node, Pointwise, Reduce, Store, Stream
-from jax_cudnn._scan.stages import GatherProduct, Multiplication, Share, Stage
+from jax_cudnn._scan.stages import GatherProduct, Multiplication, ScatterProduct, Share, Stage
 
 HEADER, KERNEL = "_scan/kernels/stages.cuh", "scan::Sweep<scan::Program>"
 Slots = dict[Any, list[int]]
@@ -91,6 +91,8 @@ class _Writer:
         self.names = {node: f"v{number}" for number, node in enumerate(self.program.nodes)}
         self.stages = {stage: f"stage{number}" for number, stage in enumerate(plan.stages)}
         self.streams: list[Stream] = self.program.of_kind(Stream)
+        stores, outputs = enumerate(self.program.stores), self.program.outputs
+        self.totals = {number: store for number, store in stores if outputs[store.array].is_total}
         self.levels = max(node.level for node in self.program.nodes)
 
     def text(self) -> str:
@@ -143,6 +145,7 @@ class _Writer:
         for node in self._streams_first_read_at(0):
             yield f"{_held(node.dtype)} next_{self.names[node]} = {self._read(node, '0')};"
         yield from (f"{_held(node.dtype)} last_{self.names[node]}{{}};" for node in self._stored_late)
+        yield from (f"float total{number} = 0;" for number in self.totals)
 
     def _step(self) -> Iterator[str]:
         yield from (self._define(node, f"next_{self.names[node]}") for node in self._streams_first_read_at(0))
@@ -170,6 +173,7 @@ class _Writer:
 
     def _after(self) -> Iterator[str]:
         yield from self._stores(self.levels, "sizes.steps - 1", "last_") if self.levels else ()
+        yield from (self._output(store, "cell.row", f"total{number}") for number, store in self.totals.items())
         for node in self.program.updates:
             array, index = self._array("final", node.array), self._element(node, "cell.row")
             yield self._store(node.index, node.dtype, array, index, self.names[node])
@@ -236,11 +240,15 @@ class _Writer:
             yield term if is_everywhere else f"({self.units.flag(words >= 0)} ? {term} : {nothing})"
 
     def _stores(self, level: int, step: str, prefix: str = "") -> Iterable[str]:
-        for store in self.program.stores:
+        for number, store in enumerate(self.program.stores):
             if store.node.level == level:
-                output, value = self.program.outputs[store.array], prefix + self.names[store.node]
-                index = f"cell.Line({step}) * {output.size} + {self.units.number(store.elements)}"
-                yield self._store(store.elements, output.dtype, self._array(Store, store.array), index, value)
+                value, is_total = prefix + self.names[store.node], number in self.totals
+                yield f"total{number} += {value};" if is_total else self._output(store, f"cell.Line({step})", value)
+
+    def _output(self, store: Store, row: str, value: str) -> str:
+        output = self.program.outputs[store.array]
+        index = f"{row} * {output.size} + {self.units.number(store.elements)}"
+        return self._store(store.elements, output.dtype, self._array(Store, store.array), index, value)
 
     def _store(self, units: np.ndarray, dtype: np.dtype, array: str, index: str, value: str) -> str:
         is_real = f"cell.is_real_row && {self.units.flag(units >= 0)}"
@@ -266,6 +274,8 @@ def _type(stage: Stage, number: int) -> str:
         arguments = [_stored(stage.dtype), len(stage.factors), len(stage.nodes)]
     if isinstance(stage, GatherProduct):
         arguments += [stage.chunks, stage.passes, str(stage.has_heads).lower()]
+    if isinstance(stage, ScatterProduct):
+        arguments += [stage.span]
     return f"{type(stage).__name__}<S, {number}, {', '.join(map(str, arguments))}>"
 
 

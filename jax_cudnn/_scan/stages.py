@@ -237,13 +237,18 @@ class GatherProduct(Multiplication):
 class ScatterProduct(Multiplication):
     """Each block has the weights of its own factors."""
 
+    @functools.cached_property
+    def span(self) -> int:
+        """The blocks of one head, which trade only with each other."""
+        return self.team.blocks // (int(self.nodes[0].wanted.max()) + 1)
+
     @property
     def _chunks(self) -> int:
         return ceil_div(self.team.units * len(self.factors) * self.dtype.itemsize, _CHUNK_BYTES)
 
     @property
     def _bands(self) -> int:
-        return ceil_div(self.team.blocks * self.team.units * len(self.nodes), _BAND * WARPS)
+        return ceil_div(self.span * self.team.units * len(self.nodes), _BAND * WARPS)
 
     @property
     def registers(self) -> int:
@@ -259,11 +264,14 @@ class ScatterProduct(Multiplication):
 
     @property
     def shared_bytes(self) -> int:
-        return self._inbox_bytes(self.team.blocks * self.part_bytes) + 2 * self._chunks * _CHUNK_BYTES * self.team.rows
+        return self._inbox_bytes(self.span * self.part_bytes) + 2 * self._chunks * _CHUNK_BYTES * self.team.rows
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         joined = self._joined(matrices)
-        by_block = joined.reshape(*joined.shape[:2], self.team.blocks, -1).swapaxes(1, 2)
+        heads, outputs = self.team.blocks // self.span, self.span * self.team.units * len(self.nodes)
+        by_heads = joined.reshape(len(joined), heads, outputs, heads, self.span, -1)
+        own = jnp.concatenate([by_heads[:, head, :, head] for head in range(heads)], 2)
+        by_block = own.swapaxes(1, 2)
         return [_pad(by_block, {2: _BAND * WARPS * self._bands, 3: self._chunks * _CHUNK_BYTES // self.dtype.itemsize})]
 
 
@@ -276,16 +284,25 @@ def of(program: Program, team: Team) -> list[Stage]:
             alike.setdefault((node.operands, node.factor_dtype, node.heads.tobytes(), wanted), []).append(node)
         else:
             alike.setdefault((node.level,), []).append(node)
-    return sorted((_kind(nodes)(team, nodes) for nodes in alike.values()), key=lambda stage: stage.level)
+    return sorted((_kind(team, nodes)(team, nodes) for nodes in alike.values()), key=lambda stage: stage.level)
 
 
-def _kind(nodes: Sequence[Node]) -> type[Stage]:
+def _kind(team: Team, nodes: Sequence[Node]) -> type[Stage]:
     if not isinstance(first := nodes[0], Product):
         return Share
     # Terms travel as float32. Narrow factors are all in the first few blocks, where gathering needs fewer weights.
     sends_less = len(nodes) * 4 <= len(first.operands) * first.factor_dtype.itemsize
-    is_dense = first.wanted.max() == 0 and (first.heads[:, first.heads.shape[1] // 2 :] >= 0).any()
-    return ScatterProduct if sends_less and is_dense else GatherProduct
+    is_wide = (first.heads[:, first.heads.shape[1] // 2 :] >= 0).any()
+    return ScatterProduct if sends_less and is_wide and _has_blocks_for_each_head(team, first) else GatherProduct
+
+
+def _has_blocks_for_each_head(team: Team, product: Product) -> bool:
+    """Whether the heads' factors and results lie in order, in equal runs of whole blocks."""
+    span, left_over = divmod(team.blocks, int(product.wanted.max()) + 1)
+    if left_over:
+        return False
+    head_of_unit = np.arange(team.width) // (span * team.units)
+    return all(((heads < 0) | (heads == head_of_unit)).all() for heads in (product.heads, product.wanted))
 
 
 def _pad(array: Array, sizes: dict[int, int]) -> Array:

@@ -14,7 +14,6 @@ from jax.interpreters import partial_eval as pe
 
 from jax_cudnn._scan import keys, products
 from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, bind, is_variable, value_of, variables
-from jax_cudnn._scan.products import Join
 
 # Derivatives are taken before a step is read, so a custom rule has done its work.
 _CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
@@ -48,6 +47,14 @@ class Carry(NamedTuple):
     new: Atom
 
 
+class Replacement(NamedTuple):
+    """Makes an equation's results as `fn(*inputs)`. The inputs are its operands, or what those were made from."""
+
+    eqn: Equation
+    inputs: Sequence[Atom]
+    fn: Callable[..., Any]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """A loop's body. `operands` are in the loop's order, and `captured` holds the arrays that the body closed over."""
@@ -67,7 +74,12 @@ class Step:
     @functools.cached_property
     def varying(self) -> set[Atom]:
         """The variables that may change from step to step."""
-        return self.descendants([*self.inputs, *(old for old, new in self.carries if new is not old)])
+        return self.descendants(self.inputs) | self.serial
+
+    @functools.cached_property
+    def serial(self) -> set[Atom]:
+        """The variables that depend on earlier steps."""
+        return self.descendants(old for old, new in self.carries if new is not old)
 
     def varies(self, atom: Atom) -> bool:
         return is_variable(atom) and atom in self.varying
@@ -98,12 +110,12 @@ def read(loop: Loop) -> Step:
     return _trace(loop, lambda *operands: _Inliner().call(loop.body, operands, None), types)
 
 
-def replace(loop: Loop, step: Step, chosen: Sequence[tuple[Equation, Callable[..., Any]]]) -> Step:
-    """The same step, in which each chosen equation's results are `rule(eqn, *operands)`."""
+def replace(loop: Loop, step: Step, replacements: Sequence[Replacement]) -> Step:
+    """The same step, with some equations spelled in another way."""
 
     def evaluate(*operands: Any) -> list[Any]:
         values = step.captured | dict(zip(step.operands, operands))
-        _Inliner(chosen).evaluate(step.eqns, values, None)
+        _Inliner(replacements).evaluate(step.eqns, values, None)
         return [value_of(atom, values) for atom in (*(carry.new for carry in step.carries), *step.outputs)]
 
     return _trace(loop, evaluate, [atom.aval for atom in step.operands])
@@ -159,9 +171,8 @@ def _check(eqn: Equation, blamed: Equation) -> None:
 class _Inliner:
     """Evaluates a body. Tracing this gives the flat step."""
 
-    def __init__(self, rules: Sequence[tuple[Equation, Callable[..., Any]]] = ()) -> None:
-        self._rules = {id(eqn): functools.partial(rule, eqn) for eqn, rule in rules}
-        self._joins: dict[int, Join] = {}  # By the identity of the whole.
+    def __init__(self, replacements: Sequence[Replacement] = ()) -> None:
+        self._replacements = {id(each.eqn): each for each in replacements}
 
     def call(self, closed: Any, operands: Sequence[Any], caller: Any) -> list[Any]:
         """`caller` is the traceback to report for operations within JAX's own functions."""
@@ -176,14 +187,16 @@ class _Inliner:
         for eqn in eqns:
             traceback = eqn.source_info.traceback if source_info_util.summarize(eqn.source_info) else caller
             with source_info_util.user_context(traceback), eqn.ctx.manager:
-                out = self._apply(eqn, [value_of(atom, values) for atom in eqn.invars], traceback)
+                if replacement := self._replacements.get(id(eqn)):
+                    closed = jax.make_jaxpr(replacement.fn)(*(atom.aval for atom in replacement.inputs))
+                    out = self.call(closed, [value_of(atom, values) for atom in replacement.inputs], traceback)
+                else:
+                    out = self._apply(eqn, [value_of(atom, values) for atom in eqn.invars], traceback)
                 # An empty array depends on nothing.
                 values.update((var, a if jnp.size(a) else jnp.zeros_like(a)) for var, a in zip(eqn.outvars, out))
 
     def _apply(self, eqn: Equation, operands: list[Any], traceback: Any) -> list[Any]:
         name = eqn.primitive.name
-        if rule := self._rules.get(id(eqn)):
-            return self.call(jax.make_jaxpr(rule)(*(atom.aval for atom in eqn.invars)), operands, traceback)
         if name in _CALLS:
             return self.call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands, traceback)
         if name == "cond" and not eqn.effects and not eqn.params.get("branches_platforms"):
@@ -192,11 +205,4 @@ class _Inliner:
         if any(keys.is_threefry(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             inline = lambda fn, *args: self.call(jax.make_jaxpr(fn)(*args), args, traceback)
             return keys.apply(eqn, operands, functools.partial(bind, eqn), inline)
-        if name == "dot_general":
-            return [products.simplified(eqn, operands, [self._joins.get(id(factor)) for factor in operands])]
-        out = bind(eqn, operands)
-        if name == "concatenate":
-            self._joins[id(out[0])] = Join(out[0], operands, eqn.params["dimension"])
-        elif name == "convert_element_type" and (join := self._joins.get(id(operands[0]))):
-            self._joins[id(out[0])] = Join(out[0], [part.astype(out[0].dtype) for part in join.parts], join.axis)
-        return out
+        return [products.simplified(eqn, operands)] if name == "dot_general" else bind(eqn, operands)

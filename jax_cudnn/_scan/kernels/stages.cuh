@@ -253,14 +253,15 @@ class GatherProduct {
   uint4 masks_[kPasses][kChunks];
 };
 
-// The same product without heads. It moves fewer bytes where factors outnumber results, as in a gated cell's gradient.
-template <typename S, int kId, typename E, int kFactors, int kResults>
+// The same product, which moves fewer bytes where factors outnumber results, as in a gated cell's gradient. Each head
+// must fill a run of kSpan blocks, which then trade only with each other.
+template <typename S, int kId, typename E, int kFactors, int kResults, int kSpan>
 class ScatterProduct {
   static constexpr int kChunks = CeilDiv(S::kUnits * kFactors * sizeof(E), kChunkBytes);
   static constexpr int kDepth = kChunks * kChunkBytes / sizeof(E);
   static constexpr int kOutputs = S::kUnits * kResults, kPartBytes = kOutputs * S::kRows * sizeof(float);  // of a block
-  static constexpr int kBands = CeilDiv(S::kBlocks * kOutputs, 16 * kWarps);                               // of a warp
-  using Mail = Exchange<S, kId, S::kBlocks * kPartBytes>;
+  static constexpr int kBands = CeilDiv(kSpan * kOutputs, 16 * kWarps);                                    // of a warp
+  using Mail = Exchange<S, kId, kSpan * kPartBytes>;
   using Layout = Factors<S, E, kChunkBytes>;
 
   // In a part, 16 bytes hold two outputs of two rows, and a warp's pieces lie together.
@@ -278,7 +279,7 @@ class ScatterProduct {
 
   // weights [G, blocks, 16 * kBands * kWarps, kDepth]
   __device__ ScatterProduct(Memory& memory, const Teams& teams, const Cell<S>& cell, const void* weights)
-      : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, S::kBlocks * kPartBytes, false) {
+      : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
     first_output_ = Pin(threadIdx.x / 32 * 16 * kBands);
     const int64_t matrix = int64_t{cell.group} * S::kBlocks + blockIdx.x;
     weights_.Load(static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);
@@ -293,14 +294,17 @@ class ScatterProduct {
   __device__ void Send(int n) const {
     __syncthreads();
     const char* const factors = reinterpret_cast<const char*>(memory_.factors[n & 1]);
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, head_start = kSpan == S::kBlocks ? 0 : blockIdx.x / kSpan * kSpan;
 #pragma unroll
     for (int tile = 0; tile < S::kRows / kTileRows; ++tile) {
       auto factor_of = [&](int chunk) { return Layout::Get(factors, tile, chunk); };
       weights_.Multiply(factor_of, [&](int band, float4 terms) {
         const unsigned output = first_output_ + band * 16 + lane / 4 * 2;
-        const int to = blockIdx.x * kPartBytes + Offset(output % kOutputs, tile * kTileRows + lane % 4 * 2);
-        mail_.Send(n, 0, output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
+        const int to =
+            (blockIdx.x - head_start) * kPartBytes + Offset(output % kOutputs, tile * kTileRows + lane % 4 * 2);
+        if (kSpan == S::kBlocks || output < kSpan * kOutputs) {
+          mail_.Send(n, 0, head_start + output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
+        }
       });
     }
     mail_.Publish(n);
@@ -309,13 +313,13 @@ class ScatterProduct {
   __device__ void Receive(int n) const { mail_.Receive(n); }
 
   __device__ void Get(const Cell<S>& cell, int n, float (&results)[kResults], int) const {
-    constexpr int kChains = Least(S::kBlocks, 4);
+    constexpr int kChains = Least(kSpan, 4);
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
       const char* const own = mail_.Inbox(n, 0) + Offset(cell.unit_in_block * kResults + i, cell.row_in_team);
       float sums[kChains];
 #pragma unroll
-      for (int block = 0; block < S::kBlocks; ++block) {
+      for (int block = 0; block < kSpan; ++block) {
         const float term = *reinterpret_cast<const float*>(own + block * kPartBytes);
         sums[block % kChains] = block < kChains ? term : sums[block % kChains] + term;
       }
