@@ -41,7 +41,8 @@ def scan(dtype):
 
     normal = lambda *shape: rng.normal(0, 0.1, shape).astype(jnp.dtype(dtype))
     past_a_cluster = min(600, 32 * cuda.target().multiprocessors - 8)
-    for cell, width in zip(cells.CELLS.values(), (72, 20, 264, 40, 136, 72, past_a_cluster, 20, 1001), strict=True):
+    widths = 72, 20, 264, 40, 136, 72, past_a_cluster, 20, 1001
+    for cell, width in [*zip(cells.CELLS.values(), widths, strict=True), (cells.slstm, 256)]:  # Heads of two blocks.
         if cell is cells.diagonal or cuda.target().capability >= (8, 0):
             params, init, step = cell(normal, 5, width)
             yield partial(both_passes, init, step), (params, normal(3, 9, 5), rng.random((3, 9)) < 0.3)

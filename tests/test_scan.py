@@ -16,6 +16,7 @@ from stand_in import LAUNCHES
 from support import assert_close
 
 import jax_cudnn as jc
+from jax_cudnn._scan import recurrence
 
 T, B, H = 4, 3, 6
 fused = partial(jc.scan, implementation="fused")
@@ -63,6 +64,35 @@ def test_a_cell_takes_one_kernel_for_each_pass(x64, rng, name):
     assert assert_agrees(run, params, rng.normal(size=(T, B, 5)), tolerance=tolerance) == 2
 
 
+def programs(monkeypatch, name, width):
+    """Those of a cell's two passes."""
+    found, of = [], recurrence.Recurrence.of
+    monkeypatch.setattr(recurrence.Recurrence, "of", lambda *args: found.append(part := of(*args)) or part)
+    params, init, step = CELLS[name](lambda *shape: np.zeros(shape, "f"), width, width)
+    loss = lambda params, x: fused(partial(step, params), init(B), (x, x[..., 0] > 0))[1].sum()
+    jax.jit(jax.grad(loss, (0, 1))).lower(params, np.zeros((T, B, width), "f"))
+    return [part.problem.program for part in found[-2:]]
+
+
+@pytest.mark.parametrize("name, expected", [("norm_gru", 2), ("norm_lstm", 3)])
+def test_the_gradient_of_a_normalization_takes_one_message(monkeypatch, name, expected):
+    _, backward = programs(monkeypatch, name, 40)
+    assert max(node.level for node in backward.nodes) == expected  # The product takes another.
+
+
+@pytest.mark.parametrize("name, gates", [("concat_lstm", 4), ("norm_gru", 3), ("slstm", 4), ("rate_network", 1)])
+def test_a_backward_kernel_stores_only_the_gradient_of_its_product(monkeypatch, name, gates):
+    _, backward = programs(monkeypatch, name, 40)
+    assert [output.size for output in backward.outputs if not output.is_total] == [gates * 40]
+
+
+def test_weights_made_within_the_step_have_no_gradient_for_each_step():
+    params, init, step = CELLS["rate_network"](lambda *shape: np.zeros(shape, "f"), 8, 1024)
+    loss = lambda params, x: jc.scan(partial(step, params), init(16), (x,))[1].sum()
+    lines = jc.explain(jax.grad(loss), params, np.zeros((200, 16, 8), "f"))
+    assert lines == ["scan: fused"]
+
+
 def delta_rule(w, h, x):
     """Fast weights: the carry is a matrix for each row."""
     memory, key = h.reshape(B, 2, 3), jnp.tanh(x @ w)[:, :3]
@@ -83,10 +113,24 @@ def stacked_states(w, h, x):
     return h.at[:, (x[0, 0] * 2).astype(int)].add(jnp.sin(h[:, 0])).reshape(B, H)  # The index may lie outside.
 
 
+def shared_product(w, h, x):
+    """The whole of a product is needed, besides its parts."""
+    both = h @ jnp.hstack([w, w.T])
+    return jnp.tanh(jnp.split(both, 2, 1)[0] + x * both.mean(1, keepdims=True))
+
+
 # Each gives the next `h [B, H]` from `w [H, H]`, `h` and `x [B, H]`.
 STEPS = {
     "low rank": lambda w, h, x: jnp.tanh(x + h @ w[:, :2] @ w[:2]),
     "tied weights": lambda w, h, x: jnp.tanh(jnp.tanh(x + h @ w) @ w.T),
+    "signed weights": lambda w, h, x: jnp.tanh(x + h @ (jnp.abs(w) * jnp.sign(w[0])) / jnp.exp(w[1])),
+    "masked weights": lambda w, h, x: jnp.tanh(x + h @ jnp.where(jnp.tri(H, dtype=bool), w / 2, 1 - w.T)),
+    "joins within joins": lambda w, h, x: jnp.tanh(jnp.hstack([jnp.hstack([x, h]), h * x]) @ jnp.vstack([w, w.T, -w])),
+    "a join on the right": lambda w, h, x: jnp.tanh(jnp.hstack([w, w.T]) @ jnp.vstack([h.T, x.T])).T,
+    "half a product": lambda w, h, x: jnp.tanh(jnp.split(h @ jnp.hstack([w, w.T]), 2, 1)[1] + x),
+    "a shared product": shared_product,
+    "a sum scaled by a sum": lambda w, h, x: jnp.tanh(h + x + (h.sum(1, keepdims=True) * x).sum(1, keepdims=True)),
+    "a sum scaled by unit": lambda w, h, x: jnp.tanh(h + x + ((h - h.mean(1)[:, None]) * x).sum(1, keepdims=True)),
     "rows last": lambda w, h, x: jnp.tanh(w @ h.T + x.T).T,
     "a split carry": lambda w, h, x: jnp.hstack([h[:, 3:] * nn.sigmoid(x[:, :3]), jnp.tanh(h @ w)[:, :3]]),
     "a delay line": lambda w, h, x: jnp.hstack([jnp.tanh(x + h @ w)[:, :1], h[:, :-1]]),

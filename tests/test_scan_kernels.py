@@ -149,6 +149,31 @@ def test_nan_and_infinity_go_where_they_do_in_lax_scan(rng, dtype):
     assert np.isfinite(actual[0][0][1, 1:]).all() and np.isnan(actual[0][0][1, 0]).all()
 
 
+@pytest.mark.parametrize("heads, size, record", [(3, 32, RECORDS[1]), (2, 64, RECORDS[0])], ids=["A100", "H100"])
+def test_heads_that_fill_whole_blocks_stay_apart(rng, heads, size, record):
+    w, x = (rng.normal(size=shape).astype("f") / 8 for shape in [(heads, size, size), (3, 9, heads, size)])
+    step = lambda w, h, x: (x + jnp.einsum("bhk,hkn->bhn", h.reshape(x.shape), w)).reshape(h.shape)
+    run = lambda scan, w, x: scan(lambda h, x: (step(w, h, x), None), jnp.ones((9, heads * size), x.dtype), x)[0]
+    x[0, 4, 0, 7] = np.inf
+    with kernels(record=record):
+        actual = np.array(jit(partial(run, fused))(w, x))
+    expected = in_float64(partial(run, lax.scan), w, x)
+    np.testing.assert_equal(np.isfinite(actual), is_finite := np.isfinite(expected))
+    assert is_finite.sum() == is_finite.size - size
+    assert_close(actual[is_finite], expected[is_finite], TOLERANCES["float32"])
+
+
+def test_a_sum_that_an_infinite_sum_scales_is_as_in_lax_scan(rng):
+    """Its rows have terms of one sign, of the other, of both, and with a zero."""
+    h, x = rng.normal(size=(2, 5, 40)).astype("f")
+    x[0], x[1], x[3], h[:4, 0] = abs(x[0]), -abs(x[1]), np.arange(40), np.inf
+    step = lambda h, x: (x + (h.sum(1, keepdims=True) * x).sum(1, keepdims=True), None)
+    with kernels():
+        actual = jit(partial(fused, step))(h, x[None])[0]
+    np.testing.assert_equal(np.asarray(actual[:4, 0]), [np.inf, -np.inf, np.nan, np.nan])
+    np.testing.assert_allclose(actual, lax.scan(step, h, x[None])[0], rtol=1e-4)
+
+
 @pytest.mark.parametrize("record", [GPUS["H100"], GPUS["T4"]], ids=["H100", "T4"])
 @pytest.mark.parametrize("has_sum", [False, True])
 def test_a_step_with_no_product_takes_any_width(rng, record, has_sum):

@@ -118,6 +118,12 @@ class Program:
         """All that are used, each after its operands."""
         return _in_order([*self.updates, *self.updates.values(), *(store.node for store in self.stores)])
 
+    @functools.cached_property
+    def for_outputs_only(self) -> dict[Node, None]:
+        """The pointwise nodes for which no message and no carry waits, in order."""
+        awaited = set(_in_order([*self.updates.values(), *self.of_kind(Reduce | Product)]))
+        return {node: None for node in self.of_kind(Pointwise) if node not in awaited}
+
     def of_kind(self, kind: Any) -> list[Any]:
         return [node for node in self.nodes if isinstance(node, kind)]
 

@@ -1,7 +1,7 @@
 """Writes a plan as CUDA. Every name in it is made here, so none of the user's can get in."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jax_cudnn._scan import pointwise
 from jax_cudnn._scan.plan import Plan
 from jax_cudnn._scan.program import Carry, Constant, Fixed, Load, Node, Pointwise, Reduce, Store, Stream
 from jax_cudnn._scan.stages import GatherProduct, Multiplication, ScatterProduct, Share, Stage
+from jax_cudnn._scan.units import Units
 
 HEADER, KERNEL = "_scan/kernels/stages.cuh", "scan::Sweep<scan::Program>"
 Slots = dict[Any, list[int]]
@@ -41,53 +42,15 @@ def _literal(value: np.ndarray) -> str:
     return f"{_stored(value.dtype)}({int(value)}l)"
 
 
-class _Units:
-    """Spells what differs between units: as a formula where there is one, or else as a table."""
-
-    def __init__(self) -> None:
-        self.tables: list[str] = []
-        self._names: dict[str | bytes, str] = {}
-        self.declarations: list[str] = []
-
-    def number(self, values: np.ndarray) -> str:
-        """Where `values` is -1, this gives a number from their range, so it is always safe as an index."""
-        units = np.flatnonzero(values >= 0)
-        first, last, start = units[0], units[-1], values[units[0]]
-        stride = (values[last] - start) // max(last - first, 1)
-        if not np.array_equal(values[units], start + stride * (units - first)):
-            return f"({self._table(np.where(values >= 0, values - start, 0))} + {start})"
-        if stride == 0:
-            return str(start)
-        is_all = (first, last) == (0, len(values) - 1)
-        unit = "cell.last_real_unit" if is_all else self._named("int", f"min(max(cell.unit, {first}), {last})")
-        return f"({stride} * {unit} + {start - stride * first})"
-
-    def flag(self, mask: np.ndarray) -> str:
-        """False in the units past the mask's end."""
-        if not (units := np.flatnonzero(mask)).size:
-            return "false"
-        inside = f"cell.unit >= {units[0]} && cell.unit <= {units[-1]}"
-        is_range = len(units) == units[-1] - units[0] + 1
-        return self._named("bool", inside if is_range else f"{inside} && {self._table(mask.astype(int))}")
-
-    def _table(self, values: np.ndarray) -> str:
-        if (key := values.tobytes()) not in self._names:
-            self._names[key] = f"kTable{len(self.tables)}"
-            self.tables.append(f"__device__ const int {self._names[key]}[] = {{{', '.join(map(str, values))}}};")
-        return self._named("int", f"{self._names[key]}[cell.last_real_unit]")
-
-    def _named(self, ctype: str, expression: str) -> str:
-        if expression not in self._names:
-            self._names[expression] = f"u{len(self.declarations)}"
-            self.declarations.append(f"const {ctype} {self._names[expression]} = {expression};")
-        return self._names[expression]
-
-
 class _Writer:
-    """A step runs level by level. Between sending a level's messages and receiving them, it loads and stores."""
+    """A step runs level by level. While a level's messages travel, it loads, and makes the level before's outputs.
+
+    So the last level's outputs are made in the next step, from values that are kept as `last_*`.
+    """
 
     def __init__(self, plan: Plan, slots: Slots, sizes: dict[type[Load], list[int]]) -> None:
-        self.plan, self.program, self.slots, self.sizes, self.units = plan, plan.program, slots, sizes, _Units()
+        self.plan, self.program, self.slots, self.sizes = plan, plan.program, slots, sizes
+        self.units = Units(plan.team.blocks * plan.team.units)
         self.names = {node: f"v{number}" for number, node in enumerate(self.program.nodes)}
         self.stages = {stage: f"stage{number}" for number, stage in enumerate(plan.stages)}
         self.streams: list[Stream] = self.program.of_kind(Stream)
@@ -120,11 +83,11 @@ class _Writer:
         return "\n".join(lines)
 
     def _before(self) -> Iterator[str]:
-        yield "auto fetch = [&](int n) {"
+        yield "auto fetch = [&](int n) { if (n < sizes.steps) {"
         for number, node in enumerate(self.streams):
             array, index = self._array(Stream, node.array), self._element(node, "cell.Line(n)")
-            yield f"if (n < sizes.steps) memory.ring.Fetch<{_stored(node.dtype)}>(cell, n, {number}, {array}, {index});"
-        yield "memory.ring.Commit(); };"
+            yield f"memory.ring.Fetch<{_stored(node.dtype)}>(cell, n, {number}, {array}, {index});"
+        yield "} memory.ring.Commit(); };"
         yield f"for (int n = 0; n < {self.plan.ahead}; ++n) fetch(n);"
         for node in self.program.of_kind(Constant):
             yield self._define(node, self.units.flag(node.value) if node.value.ndim else _literal(node.value))
@@ -144,7 +107,7 @@ class _Writer:
         yield "memory.ring.Await();"
         for node in self._streams_first_read_at(0):
             yield f"{_held(node.dtype)} next_{self.names[node]} = {self._read(node, '0')};"
-        yield from (f"{_held(node.dtype)} last_{self.names[node]}{{}};" for node in self._stored_late)
+        yield from (f"{_held(node.dtype)} last_{self.names[node]}{{}};" for node in self._kept)
         yield from (f"float total{number} = 0;" for number in self.totals)
 
     def _step(self) -> Iterator[str]:
@@ -156,52 +119,58 @@ class _Writer:
                 yield from self._put(stage)
                 yield f"{self.stages[stage]}.Send(n);"
             if level == 1:
-                yield from ["if (n > 0) {", *self._stores(self.levels, "n - 1", "last_"), "}"]
-            yield from self._stores(level - 1, "n")
+                yield from ["if (n > 0) {", *self._last_outputs("n - 1"), "}"]
             yield from (self._define(node, self._read(node, "n")) for node in self._streams_first_read_at(level))
+            yield from self._outputs(level - 1, "n")
             yield from self._refill() if level == self.levels else ()
             for stage in stages:
                 yield f"{self.stages[stage]}.Receive(n);"
                 yield from self._get(stage)
             yield from self._pointwise(level)
         if not self.levels:
-            yield from [*self._stores(0, "n"), *self._refill()]
-        yield from (f"last_{self.names[node]} = {self.names[node]};" for node in self._stored_late)
+            yield from [*self._outputs(0, "n"), *self._refill()]
+        yield from (f"last_{self.names[node]} = {self.names[node]};" for node in self._kept)
         for old, new in self.program.updates.items():
             yield f"const {_held(old.dtype)} new_{self.names[old]} = {_stored(old.dtype)}({self.names[new]});"
         yield from (f"{self.names[old]} = new_{self.names[old]};" for old in self.program.updates)
 
     def _after(self) -> Iterator[str]:
-        yield from self._stores(self.levels, "sizes.steps - 1", "last_") if self.levels else ()
+        yield from ["{", *self._last_outputs("sizes.steps - 1"), "}"] if self.levels else ()
+        yield "if (cell.is_real_row) {"
         yield from (self._output(store, "cell.row", f"total{number}") for number, store in self.totals.items())
         for node in self.program.updates:
             array, index = self._array("final", node.array), self._element(node, "cell.row")
             yield self._store(node.index, node.dtype, array, index, self.names[node])
+        yield "}"
 
     @functools.cached_property
-    def _stored_late(self) -> list[Node]:
-        """Values of the last level are stored in the next step, once its first messages are on their way."""
-        return list(dict.fromkeys(s.node for s in self.program.stores if s.node.level == self.levels > 0))
+    def _kept(self) -> list[Node]:
+        """The changing values from which the last level's outputs are made."""
+        stored = [store.node for store in self.program.stores if store.node.level == self.levels > 0]
+        made = [node for node in self.program.for_outputs_only if node.level == self.levels > 0]
+        read = [*stored, *(operand for node in made for operand in node.operands)]
+        return [node for node in dict.fromkeys(read) if node not in made and not isinstance(node, Constant | Fixed)]
 
     def _streams_first_read_at(self, level: int) -> list[Stream]:
         return [node for node in self.streams if self._first_reads[node] == level]
 
     @functools.cached_property
     def _first_reads(self) -> dict[Node, int]:
-        """The level by whose end each node is needed. A stage needs its operands before its own."""
+        """The level by whose end each node is needed. A stage needs its operands earlier, and an output later."""
         first = dict.fromkeys(self.program.nodes, self.levels) | {store.node: 0 for store in self.program.stores}
         for node in self.program.nodes:
+            level = node.level + (node in self.program.for_outputs_only) - (not isinstance(node, Pointwise))
             for operand in node.operands:
-                first[operand] = min(first[operand], node.level - (not isinstance(node, Pointwise)))
+                first[operand] = min(first[operand], level)
         return first
 
     def _refill(self) -> Iterator[str]:
         yield f"fetch(n + {self.plan.ahead}); memory.ring.Await();"
         yield from (f"next_{self.names[n]} = {self._read(n, 'n + 1')};" for n in self._streams_first_read_at(0))
 
-    def _pointwise(self, level: int) -> Iterator[str]:
+    def _pointwise(self, level: int, for_outputs: bool = False) -> Iterator[str]:
         for node in self.program.of_kind(Pointwise):
-            if node.level == level:
+            if node.level == level and (node in self.program.for_outputs_only) == for_outputs:
                 option = _stored(node.option) if isinstance(node.option, np.dtype) else node.option
                 operands = (self.names[operand] for operand in node.operands)
                 yield self._define(node, pointwise.OPERATIONS[node.name].cuda.format(*operands, option=option))
@@ -218,7 +187,7 @@ class _Writer:
             word, nothing = _word(slot.operand.dtype), _identity(slot.combine, slot.operand.dtype)
             value = f"{self.units.flag(slot.segments >= 0)} ? {self.names[slot.operand]} : {nothing}"
             combine = f"[]({word} a, {word} b) {{ return {_combined(slot.combine, ['a', 'b'])}; }}"
-            yield f"{name}.Put<{word}, {slot.lanes}>(cell, n, {slot.first}, {value}, {combine});"
+            yield f"{name}.Put<{word}, {slot.lanes}, {slot.stride}>(cell, n, {slot.first}, {value}, {combine});"
 
     def _get(self, stage: Stage) -> Iterator[str]:
         name = self.stages[stage]
@@ -232,18 +201,27 @@ class _Writer:
         yield from (self._define(node, f"{name}_results[{number}]") for number, node in enumerate(stage.nodes))
 
     def _terms(self, stage: Share, node: Reduce) -> Iterator[str]:
-        row = f"cell.row_in_team * {stage.team.units // stage.slots[node].lanes}"
+        slot = stage.slots[node]
+        row = f"cell.row_in_team * {stage.team.units // slot.lanes * slot.stride}"
         for words in stage.terms(node):
             term = f"{self.stages[stage]}.Get<{_word(node.dtype)}>(n, {row} + {self.units.number(words)})"
             is_everywhere = (words[node.wanted >= 0] >= 0).all()
             nothing = _identity(node.combine, node.dtype)
             yield term if is_everywhere else f"({self.units.flag(words >= 0)} ? {term} : {nothing})"
 
-    def _stores(self, level: int, step: str, prefix: str = "") -> Iterable[str]:
+    def _last_outputs(self, step: str) -> Iterator[str]:
+        """Needs a scope of its own, in which the kept values hide the present ones."""
+        yield from (self._define(node, f"last_{self.names[node]}") for node in self._kept)
+        yield from self._outputs(self.levels, step)
+
+    def _outputs(self, level: int, step: str) -> Iterator[str]:
+        yield from self._pointwise(level, for_outputs=True)
+        yield "if (cell.is_real_row) {"
         for number, store in enumerate(self.program.stores):
             if store.node.level == level:
-                value, is_total = prefix + self.names[store.node], number in self.totals
+                value, is_total = self.names[store.node], number in self.totals
                 yield f"total{number} += {value};" if is_total else self._output(store, f"cell.Line({step})", value)
+        yield "}"
 
     def _output(self, store: Store, row: str, value: str) -> str:
         output = self.program.outputs[store.array]
@@ -251,8 +229,7 @@ class _Writer:
         return self._store(store.elements, output.dtype, self._array(Store, store.array), index, value)
 
     def _store(self, units: np.ndarray, dtype: np.dtype, array: str, index: str, value: str) -> str:
-        is_real = f"cell.is_real_row && {self.units.flag(units >= 0)}"
-        return f"if ({is_real}) Store<{_stored(dtype)}>({array}, {index}, {value});"
+        return f"if ({self.units.flag(units >= 0)}) Store<{_stored(dtype)}>({array}, {index}, {value});"
 
     def _read(self, node: Stream, step: str) -> str:
         index = self._element(node, f"cell.Line({step})")

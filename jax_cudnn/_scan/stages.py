@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,13 +74,17 @@ class Stage:
 
 
 class Slot(NamedTuple):
-    """A value in a `Share`'s message: the totals of each `lanes` neighbouring units, from word `first` of a part on."""
+    """A value in a `Share`'s message: the totals of each `lanes` neighbouring units.
+
+    They lie `stride` words apart, from word `first` of a part on.
+    """
 
     operand: Node
     combine: str
     segments: np.ndarray
     lanes: int
     first: int
+    stride: int
 
 
 class Share(Stage):
@@ -88,13 +92,20 @@ class Share(Stage):
 
     @functools.cached_property
     def slots(self) -> dict[Reduce, Slot]:
-        """Nodes that differ only in what they want have the same one."""
-        distinct: dict[tuple, Slot] = {}
+        """Nodes that differ only in what they want have the same one. Like sums lie side by side, for wide loads."""
         key = lambda node: (node.operands[0], node.combine, node.segments.tobytes())
-        for node in self.nodes:
-            if key(node) not in distinct:
-                segments, first = self.team.padded(node.segments), sum(map(self._words, distinct.values()))
-                distinct[key(node)] = Slot(node.operands[0], node.combine, segments, self._lanes(segments), first)
+        neighbours: dict[Any, list[Reduce]] = {}
+        for name, node in {key(node): node for node in self.nodes}.items():
+            lanes = self._lanes(self.team.padded(node.segments))
+            neighbours.setdefault(lanes if lanes >= 8 else name, []).append(node)
+        distinct: dict[tuple, Slot] = {}
+        for nodes in neighbours.values():
+            start = sum(map(self._words, distinct.values()))
+            for first, node in enumerate(nodes, start):
+                segments = self.team.padded(node.segments)
+                distinct[key(node)] = Slot(
+                    node.operands[0], node.combine, segments, self._lanes(segments), first, len(nodes)
+                )
         return {node: distinct[key(node)] for node in self.nodes}
 
     def _lanes(self, segments: np.ndarray) -> int:
@@ -112,11 +123,11 @@ class Share(Stage):
         slot = self.slots[node]
         totals = members(slot.segments.reshape(-1, slot.lanes).max(1), node.wanted)
         block, within = np.divmod(totals, self.team.units // slot.lanes)
-        return np.where(totals >= 0, block * self.part_bytes // 4 + slot.first + within, -1)
+        return np.where(totals >= 0, block * self.part_bytes // 4 + slot.first + within * slot.stride, -1)
 
     @functools.cached_property
     def part_bytes(self) -> int:
-        return 16 * ceil_div(max(slot.first + self._words(slot) for slot in self.slots.values()), 4)
+        return 16 * ceil_div(sum({slot.first: self._words(slot) for slot in self.slots.values()}.values()), 4)
 
     @property
     def shared_bytes(self) -> int:

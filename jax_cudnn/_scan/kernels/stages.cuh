@@ -67,13 +67,13 @@ template <typename S, int kId, int kWords>
 struct Share : AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks> {
   using AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks>::AllGather;
 
-  // Combines each kLanes neighbouring units, and puts the totals of all the block's cells from `first_word` on.
-  template <typename T, int kLanes, typename Combine>
+  // Combines each kLanes neighbouring units, and puts the block's totals kStride words apart, from `first_word` on.
+  template <typename T, int kLanes, int kStride, typename Combine>
   __device__ void Put(const Cell<S>& cell, int n, int first_word, T value, Combine combine) const {
 #pragma unroll
     for (int gap = 1; gap < kLanes; gap *= 2) value = combine(value, __shfl_xor_sync(~0u, value, gap));
     T* const words = reinterpret_cast<T*>(this->Outbox(n)) + first_word;
-    if (cell.Exists() && cell.in_block % kLanes == 0) words[cell.in_block / kLanes] = value;
+    if (cell.Exists() && cell.in_block % kLanes == 0) words[unsigned(cell.in_block) / kLanes * kStride] = value;
   }
 
   template <typename T>
@@ -280,7 +280,7 @@ class ScatterProduct {
   // weights [G, blocks, 16 * kBands * kWarps, kDepth]
   __device__ ScatterProduct(Memory& memory, const Teams& teams, const Cell<S>& cell, const void* weights)
       : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
-    first_output_ = Pin(threadIdx.x / 32 * 16 * kBands);
+    first_output_ = unsigned(Pin(threadIdx.x / 32)) % kWarps * 16 * kBands;  // The compiler then knows its range.
     const int64_t matrix = int64_t{cell.group} * S::kBlocks + blockIdx.x;
     weights_.Load(static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);
     ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);

@@ -127,6 +127,7 @@ struct Ring {
 template <typename Program>
 __global__ __launch_bounds__(kThreads, 1) void Sweep(const __grid_constant__ Launch<Program::kArrays> launch) {
   extern __shared__ uint4 shared[];
+  __builtin_assume(gridDim.x == Program::S::kBlocks);  // Sending then needs no branch.
   Program::Run(launch.sizes, launch.arrays, *reinterpret_cast<typename Program::Memory*>(shared));
 }
 
