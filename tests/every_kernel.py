@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 import random_ctc
 import random_norm
-from random_rnn import CELLS
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import extension
 from jax_cudnn._rnn import fused, teams
+from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
 from jax_cudnn._rnn.problem import Problem
 
 rng = np.random.default_rng(0)
@@ -53,7 +53,7 @@ def rnn(dtype):
 
     def problem_of(i, clusters, batch, hidden):
         options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), None, clusters
-        return Problem(CELLS[i % 4], batch, 3, hidden, hidden, None, *options)
+        return Problem([LSTM, GRU, *BY_ACTIVATION.values()][i % 4], batch, 3, hidden, hidden, None, *options)
 
     sizes = [(True, 9, hidden) for hidden in ((104, 248) if dtype == "float32" else (104, 248, 376, 504))]
     for hidden in (248, 504, 1000):
@@ -62,9 +62,9 @@ def rnn(dtype):
     for i, (clusters, batch, hidden) in enumerate(sizes):
         problem = problem_of(i, clusters, batch, hidden)
         normal = lambda *shape, dtype="float32": rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
-        gates = hidden * (4 if problem.is_gated else 1)
+        gates = hidden * (4 if problem.cell.is_gated else 1)
         weights = normal(1, gates, hidden, dtype=dtype), normal(1, gates)
-        inputs = normal(batch, 3, 1, gates, dtype=dtype), (normal(batch, 1, hidden),) * (1 + (problem.cell == "lstm"))
+        inputs = normal(batch, 3, 1, gates, dtype=dtype), (normal(batch, 1, hidden),) * problem.cell.states
         indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)), normal(batch, 3, 1) > 0.1
         if not teams.obstacle(problem):
             yield partial(_both_sweeps, problem), (weights, inputs, indices)

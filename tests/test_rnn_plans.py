@@ -15,6 +15,7 @@ from gpus import GPUS, planning_for
 import jax_cudnn as jc
 from jax_cudnn._core import extension
 from jax_cudnn._rnn import fused, teams
+from jax_cudnn._rnn.cells import LSTM
 from jax_cudnn._rnn.problem import Problem
 
 WIDTHS = 1, 128, 129, 256, 257, 384, 500, 512, 513, 1024
@@ -22,7 +23,7 @@ WIDTHS = 1, 128, 129, 256, 257, 384, 500, 512, 513, 1024
 
 def problem_of(hidden, dtype="bfloat16", clusters=True, batch=1, steps=5):
     options = (False, True), False, False, 0.0, None, False, jnp.dtype(dtype), None, clusters
-    return Problem("lstm", batch, steps, hidden, hidden, None, *options)
+    return Problem(LSTM, batch, steps, hidden, hidden, None, *options)
 
 
 @pytest.mark.parametrize("name", [name for name in GPUS if name != "T4"])

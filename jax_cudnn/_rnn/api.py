@@ -15,12 +15,13 @@ from jax_cudnn._core import checks
 from jax_cudnn._core.checkpoints import unpack
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._rnn import cudnn, fused, xla
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.cells import BY_ACTIVATION, BY_OPERATION, GRU, LSTM, Cell, State
+from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.stack import run_stack
-from jax_cudnn._rnn.weights import GATES, CellWeights, check_weights
+from jax_cudnn._rnn.weights import CellWeights, check_weights
 
 _IMPLEMENTATIONS = {"fused": fused.IMPLEMENTATION, "cudnn": cudnn.IMPLEMENTATION, "xla": Implementation(xla.layer)}
-_OPERATIONS = {op: Operation(op, run_stack, _IMPLEMENTATIONS) for op in GATES}
+_OPERATIONS = {op: Operation(op, run_stack, _IMPLEMENTATIONS) for op in BY_OPERATION}
 
 
 def lstm(
@@ -77,7 +78,7 @@ def lstm(
     if cell_clip is not None and not (cell_clip := checks.static_float("lstm", "cell_clip", cell_clip)) > 0:
         raise ValueError(f"lstm: cell_clip is {cell_clip}; expected a positive number or None")
     options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h, c) = _run("lstm", "lstm", x, weights, state or (None, None), *options, cell_clip)
+    y, (h, c) = _run(LSTM, x, weights, state or (None, None), *options, cell_clip)
     return y, (h, c)
 
 
@@ -103,7 +104,7 @@ def gru(
     ``h = (1 - z) * n + z * h``. Arguments and results are ``lstm``'s, but the state is ``h`` alone.
     """
     options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h,) = _run("gru", "gru", x, weights, (state,), *options)
+    y, (h,) = _run(GRU, x, weights, (state,), *options)
     return y, h
 
 
@@ -129,16 +130,15 @@ def rnn(
     ``activation`` is ``"tanh"`` or ``"relu"``. The other arguments and the results are ``lstm``'s, but the state is
     ``h`` alone.
     """
-    if not isinstance(activation, str) or activation not in ("tanh", "relu"):
+    if not isinstance(activation, str) or activation not in BY_ACTIVATION:
         raise ValueError(f"rnn: activation is {activation!r}; expected 'tanh' or 'relu'")
     options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h,) = _run("rnn", activation, x, weights, (state,), *options)
+    y, (h,) = _run(BY_ACTIVATION[activation], x, weights, (state,), *options)
     return y, h
 
 
 def _run(
-    op: str,
-    cell: str,
+    cell: Cell,
     x: Any,
     weights: Any,
     state: Sequence[Any],
@@ -154,6 +154,7 @@ def _run(
     implementation: str | None,
     cell_clip: float | None = None,
 ) -> tuple[Array, State]:
+    op = cell.operation
     time_major = checks.static_bool(op, "time_major", time_major)
     axes = "T, *batch" if time_major else "*batch, T"
     x = checks.floats(op, "x", x)
@@ -202,7 +203,7 @@ def _check_directions(op: str, bidirectional: bool, reverse: bool) -> tuple[bool
 def _check_state(op: str, name: str, value: Any, shape: tuple[int, ...]) -> Any:
     if value is None:
         return None
-    if isinstance(value, tuple) and op != "lstm":
+    if isinstance(value, tuple) and BY_OPERATION[op].states == 1:
         raise TypeError(f"{op}: state is a tuple; expected the array h, as only an LSTM's state is a pair")
     value = checks.floats(op, f"state {name}", value)
     checks.shape(op, f"state {name}", value, shape, "[layers*D, *batch, size]")

@@ -18,11 +18,11 @@ from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._rnn import rule, xla
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.cells import BY_OPERATION, State, clamp
+from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
 MAX_STEPS = 65_535
-_MODES = ("relu", "tanh", "lstm", "gru")  # cudnnRNNMode_t
 
 
 def _declines(problem: Problem) -> str | None:
@@ -45,7 +45,7 @@ def _to_cudnn(problem: Problem, pair: tuple[Array, State], lengths: Array) -> li
 
 
 def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
-    state = (h, c) if problem.cell == "lstm" else (h,)
+    state = (h, c)[: problem.cell.states]
     return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.swapaxes(1, 2) for s in state)
 
 
@@ -59,7 +59,7 @@ def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *ar
     return call(
         jnp.maximum(lengths, 1),  # cuDNN gets empty rows wrong; their one step is masked away.
         *arrays,
-        mode=np.int32(_MODES.index(problem.cell)),
+        mode=np.int32(problem.cell.in_cudnn),
         ragged=problem.ragged,
         tf32=problem.dtype.itemsize == 2 or checks.allows_tf32(problem.precision),
         clip=np.float64(problem.cell_clip or 0),
@@ -101,11 +101,11 @@ _native = partial(
     backward=_backward,
     takes=lambda problem, groups, rows: not _declines(dataclasses.replace(problem, batch=rows)),
 )
-_LAYERS = {name: _native(f"{name}_cudnn") for name in ("lstm", "gru", "rnn")}
+_LAYERS = {name: _native(f"{name}_cudnn") for name in BY_OPERATION}
 
 
 def _call_layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
-    return _LAYERS.get(problem.cell, _LAYERS["rnn"])(problem, weights, (x, state), lengths)
+    return _LAYERS[problem.cell.operation](problem, weights, (x, state), lengths)
 
 
 def _clipped(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
@@ -113,7 +113,7 @@ def _clipped(problem: Problem, weights: CellWeights, x: Array, state: State, len
     first, state = xla.layer(problem, weights, x[:, :1], state, jnp.minimum(lengths, 1), None)
     later = jnp.pad(x, [(0, 0), (0, 1), (0, 0)])[:, 1:], state, jnp.maximum(lengths - 1, 0)
     rest, (h, c) = _call_layer(dataclasses.replace(problem, ragged=True), weights, *later)
-    final = (jnp.where(lengths[:, None, None] > 1, *pair) for pair in zip((h, xla.clamp(problem, c)), state))
+    final = (jnp.where(lengths[:, None, None] > 1, *pair) for pair in zip((h, clamp(c, problem.cell_clip)), state))
     return jnp.concatenate([first, rest[:, :-1]], 1), tuple(final)
 
 

@@ -18,10 +18,10 @@ from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._rnn import rule, teams, xla
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.cells import BY_OPERATION, State
+from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
-_CELLS = ("lstm", "gru", "tanh", "relu")  # Cell, in kernels/sweep.cuh
 _ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra ones.
 
 
@@ -42,7 +42,7 @@ def _pad(array: Array, axis: int, extra: int) -> Array:
 def _interleave(problem: Problem, w: Array, gru_gap: int) -> Array:
     """Turns `[D, G*H, ...]` into `[D, padded H, gates, ...]`. A GRU gets zeros for its gate number `gru_gap`."""
     w = w.reshape(len(w), -1, problem.hidden, *w.shape[2:])
-    if problem.cell == "gru":
+    if problem.cell.splits_last_gate:
         w = jnp.concatenate([_pad(w[:, :gru_gap], 1, 1), w[:, gru_gap:]], 1)
     w = w.swapaxes(1, 2)
     if extra := -problem.hidden % _ALIGNMENT:
@@ -63,7 +63,7 @@ def _layer(
     w_ih, w_hh, b_ih, b_hh = (_merge_gates(_interleave(problem, w, gap)) for w, gap in zip(weights, (3, 2, 3, 2)))
     projections = jnp.einsum("bti,dni->btdn", x, w_ih, precision=problem.precision)
     state = tuple(_pad(s, -1, extra) for s in state)
-    sweep = _SWEEPS.get(problem.cell, _SWEEPS["rnn"])
+    sweep = _SWEEPS[problem.cell.operation]
     y, state = sweep(problem, (_pad(w_hh, -1, extra), b_ih + b_hh), (projections, state), (lengths, clear))
     y = y[..., : problem.hidden].reshape(*x.shape[:2], -1)
     return y, tuple(s[..., : problem.hidden] for s in state)
@@ -77,11 +77,11 @@ def _reference(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tup
     def advance(own: Any, projection: Array, state: State) -> State:
         w_hh, bias = own
         from_x, from_h = projection.astype(bias.dtype), xla.product(problem, state[0], w_hh)
-        if problem.cell == "gru":  # x's gate of zeros still has a gradient, from which w_hh's is made.
+        if problem.cell.splits_last_gate:  # x's gate of zeros still has a gradient, from which w_hh's is made.
             gate = jnp.arange(len(bias))[None] % 4
             from_x, from_h = jnp.where((gate == 3) & jnp.isnan(from_x), 0, from_x), jnp.where(gate == 2, 0, from_h)
         gates = from_x + bias[None] + from_h
-        return xla.cell(problem, jnp.unstack(gates.reshape(*state[0].shape, -1), axis=-1), state)
+        return problem.cell.step(jnp.unstack(gates.reshape(*state[0].shape, -1), axis=-1), state, problem.cell_clip)
 
     y, state = xla.sweep(problem, advance, weights, *inputs, *indices)
     return y.reshape(*y.shape[:2], len(problem.reverses), -1), state
@@ -96,7 +96,7 @@ def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[
     projections, state = inputs
     y = ShapeDtypeStruct((*projections.shape[:-1], state[0].shape[-1]), projections.dtype)
     carries = ShapeDtypeStruct((*y.shape, 2), jnp.int32 if y.dtype == jnp.float32 else jnp.int16)
-    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if problem.is_gated else None)
+    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if problem.cell.is_gated else None)
 
 
 class _Arrays(NamedTuple):
@@ -125,7 +125,7 @@ def _launch(problem: Problem, arrays: _Arrays, backward: bool) -> dict[Any, Any]
         "steps": arrays.input.shape[2],
         "directions": directions,
         "hidden": hidden,
-        "cell": _CELLS.index(problem.cell),
+        "cell": problem.cell.in_kernels,
         "reverse": problem.reverses == (True,),
         "clip": np.float32(problem.cell_clip or np.inf),
         **arrays._asdict(),
@@ -143,7 +143,7 @@ def _words(indices: Any) -> list[Any]:
 
 def _four_gates(problem: Problem, w: Array) -> Array:
     """Turns `[G, D, H*gates, ...]` into `[G, D, H*4, ...]`: a plain RNN's other three gates are zero."""
-    return w if problem.is_gated else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
+    return w if problem.cell.is_gated else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
 
 
 def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bool) -> tuple[Any, Any]:
@@ -220,5 +220,5 @@ _native = partial(
     weight_gradient=_weight_gradient,
     takes=lambda problem, groups, rows: groups * rows <= teams.MAX_ROWS,
 )
-_SWEEPS = {name: _native(name) for name in ("lstm", "gru", "rnn")}
+_SWEEPS = {name: _native(name) for name in BY_OPERATION}
 IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_fused, lacks=cuda.obstacle)

@@ -16,18 +16,16 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from jax_cudnn._core.dispatch import BaseProblem
-
-State = tuple[Array, ...]
+from jax_cudnn._rnn.cells import Cell
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem(BaseProblem):
     """What is static in a call."""
 
-    cell: str  # "lstm", "gru", "tanh" or "relu"
+    cell: Cell
     batch: int  # The rows along all batch axes.
     steps: int
     hidden: int
@@ -42,7 +40,3 @@ class Problem(BaseProblem):
     dtype: np.dtype
     precision: Any
     allow_clusters: bool
-
-    @property
-    def is_gated(self) -> bool:
-        return self.cell in ("lstm", "gru")

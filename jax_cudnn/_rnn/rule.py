@@ -7,7 +7,7 @@ from jax_cudnn._rnn.problem import Problem
 def why_not_fused(problem: Problem) -> str | None:
     if problem.steps == 1:
         return "it is slower for a single step"
-    limit = 4 if problem.steps <= 4 or not problem.is_gated else 8 if problem.dtype.itemsize == 4 else 32
+    limit = 4 if problem.steps <= 4 or not problem.cell.is_gated else 8 if problem.dtype.itemsize == 4 else 32
     if teams.load(problem) > limit:
         return f"it is slower for {problem.batch} rows of H = {problem.hidden}"
     return None
@@ -16,7 +16,7 @@ def why_not_fused(problem: Problem) -> str | None:
 def why_not_cudnn(problem: Problem) -> str | None:
     if problem.steps < 16:
         return "it is slower for a few steps"
-    if not problem.is_gated or (problem.hidden <= 1024 and problem.batch * problem.hidden < 2**15):
+    if not problem.cell.is_gated or (problem.hidden <= 1024 and problem.batch * problem.hidden < 2**15):
         return "it is slower with so little work in a step"
     if problem.dtype.itemsize == 2 and problem.batch >= 512:
         return "it widens 16-bit data, which is slower for a large batch"

@@ -10,7 +10,8 @@ from jax import Array
 
 from jax_cudnn._core import checks, sharding
 from jax_cudnn._rnn import compaction, xla
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.cells import State
+from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
 Layer = Callable[..., tuple[Array, State]]

@@ -10,8 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_cudnn._core import checkpoints, checks
-
-GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+from jax_cudnn._rnn.cells import BY_OPERATION
 
 
 class CellWeights(NamedTuple):
@@ -67,7 +66,7 @@ def init_weights(
       One ``CellWeights`` for each layer and direction, layer by layer, forward before reverse.
     """
     op = "init_weights"
-    if not isinstance(cell, str) or cell not in GATES:
+    if not isinstance(cell, str) or cell not in BY_OPERATION:
         raise ValueError(f"{op}: cell is {cell!r}; expected 'lstm', 'gru' or 'rnn'")
     if jnp.dtype(dtype) not in checks.FLOAT_TYPES:
         raise TypeError(f"{op}: dtype is {jnp.dtype(dtype)}; expected float16, bfloat16, float32 or float64")
@@ -79,7 +78,7 @@ def init_weights(
         output_size = checks.static_int(op, "projection_size", projection_size, 1)
     directions = 1 + checks.static_bool(op, "bidirectional", bidirectional)
     count = checks.static_int(op, "num_layers", num_layers, 1) * directions
-    rows, bound = GATES[cell] * hidden_size, 1 / math.sqrt(hidden_size)
+    rows, bound = BY_OPERATION[cell].gates * hidden_size, 1 / math.sqrt(hidden_size)
     bias_shape = (rows,) if checks.static_bool(op, "bias", bias) else None
 
     def draw(key: Array, shape: tuple[int, ...] | None) -> Any:
@@ -100,7 +99,7 @@ def check_weights(op: str, weights: Any, features: int, directions: int) -> tupl
     weights = checkpoints.read_stack(op, weights, CellWeights, directions)
     cells = [_as_arrays(op, f"weights[{i}]", cell) for i, cell in enumerate(weights)]
     hidden, projection = _sizes(op, cells[0])
-    gates, out = GATES[op], projection or hidden
+    gates, out = BY_OPERATION[op].gates, projection or hidden
     rows, p = f"{gates}*H" if gates > 1 else "H", "P" if projection else "H"
     for i, cell in enumerate(cells):
         if (cell.w_hr is None) != (projection is None):
@@ -148,5 +147,5 @@ def _sizes(op: str, cell: CellWeights) -> tuple[int, int | None]:
         raise ValueError(f"{op}: weights[0].{field} has shape {array.shape}; expected two axes, neither empty")
     if cell.w_hr is not None:
         return array.shape[1], array.shape[0]
-    is_transposed = array.shape[1] == GATES[op] * array.shape[0]
+    is_transposed = array.shape[1] == BY_OPERATION[op].gates * array.shape[0]
     return array.shape[0 if is_transposed else 1], None

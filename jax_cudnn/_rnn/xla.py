@@ -1,16 +1,16 @@
 """A recurrent layer in plain JAX: the definition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.nn import relu, sigmoid
 
 from jax_cudnn._core import checks
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._rnn.cells import State
+from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
 
@@ -52,10 +52,13 @@ def _advance(
 ) -> State:
     from_x = projection.astype(w.b_ih.dtype) + w.b_ih[None]
     from_h = multiply(state[0], w.w_hh) + w.b_hh[None]
-    if problem.cell == "gru":
-        (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_x, 3, -1), jnp.split(from_h, 3, -1)
-        return cell(problem, (r_x + r_h, z_x + z_h, n_x, n_h), state)
-    h, *c = cell(problem, jnp.split(from_x + from_h, from_x.shape[-1] // problem.hidden, -1), state)
+    cell = problem.cell
+    if cell.splits_last_gate:
+        (*of_x, last_of_x), (*of_h, last_of_h) = (jnp.split(a, cell.gates, -1) for a in (from_x, from_h))
+        gates = [*map(jnp.add, of_x, of_h), last_of_x, last_of_h]
+    else:
+        gates = jnp.split(from_x + from_h, cell.gates, -1)
+    h, *c = cell.step(gates, state, problem.cell_clip)
     return (h if w.w_hr is None else multiply(h, w.w_hr), *c)
 
 
@@ -63,25 +66,6 @@ def product(problem: Problem, h: Array, w: Array, axes: str = "bk,nk->bn") -> Ar
     """`h @ w.T` by default, with the factors in the problem's dtype and the sum in at least float32."""
     factors = h.astype(problem.dtype), w.astype(problem.dtype)
     return jnp.einsum(axes, *factors, precision=problem.precision, preferred_element_type=h.dtype)
-
-
-def cell(problem: Problem, gates: Sequence[Array], state: State) -> State:
-    """The next state, from the gates before their activations. A GRU's n comes in two parts, x's and h's."""
-    if problem.cell == "lstm":
-        i, f, g, o = gates
-        c = clamp(problem, sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g))
-        return sigmoid(o) * jnp.tanh(c), c
-    if problem.cell == "gru":
-        r, z, n_x, n_h = gates
-        n = jnp.tanh(n_x + sigmoid(r) * n_h)
-        return (n + sigmoid(z) * (state[0] - n),)
-    return (relu(gates[0]) if problem.cell == "relu" else jnp.tanh(gates[0]),)
-
-
-def clamp(problem: Problem, c: Array) -> Array:
-    """Applies `cell_clip`. Unlike `jnp.clip`, it passes the whole gradient at the bound."""
-    bound = problem.cell_clip
-    return c if bound is None else jnp.where(c > bound, bound, jnp.where(c < -bound, -bound, c))
 
 
 def sweep(
