@@ -1,6 +1,6 @@
 """Plans the persistent kernels: which variant runs, on which blocks, and what it needs of a GPU.
 
-A team of blocks serves a few tiles of rows for the whole sequence, as kernels/team.cuh says.
+A team of blocks serves a few tiles of rows for the whole sequence, as kernels/seat.cuh says.
 """
 
 import dataclasses
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._cuda import ceil_div
+from jax_cudnn._cuda import ceil_div, team
+from jax_cudnn._cuda.team import BARRIER_BYTES, COUNTER_BYTES, THREADS, TILE_ROWS
 from jax_cudnn._rnn.problem import Problem
 
 MAX_HIDDEN = 1024
 MAX_STEPS = 2**24
 MAX_ROWS = 2**29
-_THREADS, _TILE_ROWS, _MAX_TILES, _COUNTER_BYTES = 256, 8, 4, 128
+_MAX_TILES = 4
 _STEP_COST = 2  # A step's time, in units of what each tile adds to it.
-_BARRIER_BYTES = 16  # A clustered block's static shared memory.
 _RESERVED_BYTES, _ALLOCATION_BYTES = 1024, 128  # The driver adds to a block's shared memory, and rounds it up.
 
 
@@ -28,7 +28,7 @@ def _units(row_bytes: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """One kernel. `Resources`, in kernels/team.cuh, holds its sizes against the kernel's own.
+    """One kernel. `Resources`, in kernels/seat.cuh, holds its sizes against the kernel's own.
 
     Attributes:
       depth: The largest H that it takes.
@@ -49,7 +49,7 @@ class Variant:
     @property
     def kernel(self) -> str:
         shape = cuda.ctype(self.dtype), self.depth, self.units, self.tiles, self.ahead, str(self.clustered).lower()
-        resources = _THREADS, self.launch_bound, self.shared_bytes, self.part_bytes, _COUNTER_BYTES
+        resources = THREADS, self.launch_bound, self.shared_bytes, self.part_bytes, COUNTER_BYTES
         arguments = (", ".join(map(str, values)) for values in (shape, resources))
         name = "BackwardSweep" if self.backward else "ForwardSweep"
         return "rnn::{}<rnn::Shape<{}>, rnn::Resources<{}>>".format(name, *arguments)
@@ -71,25 +71,25 @@ class Variant:
     @property
     def part_bytes(self) -> int:
         """One block's part of a tile's message: its units of h, or its float32 terms of the receiver's dh."""
-        return self.units * _TILE_ROWS * (4 if self.backward else self.dtype.itemsize)
+        return self.units * TILE_ROWS * (4 if self.backward else self.dtype.itemsize)
 
     @property
     def shared_bytes(self) -> int:
         """A block's dynamic shared memory: an inbox and a `Tile` for each tile."""
-        element, cells, buffers = self.dtype.itemsize, self.units * _TILE_ROWS, 2 if self.clustered else 1
+        element, cells, buffers = self.dtype.itemsize, self.units * TILE_ROWS, 2 if self.clustered else 1
         inbox, gates, word = buffers * self.depth // self.units * self.part_bytes, 4 * element, 4
         if self.backward:
             factors, slopes, carries, dy, clear = buffers * gates, gates, 2 * element, word, word
             tile = cells * (factors + self.ahead * (slopes + carries + dy + clear))
         else:
-            slices = _THREADS // 32 // (self.units // 8)  # Each warp takes 8 units, and a slice of the depth.
-            sums, projections, clear, outbox = slices * _TILE_ROWS * (self.units + 1) * 4 * word, gates, word, element
+            slices = THREADS // 32 // (self.units // 8)  # Each warp takes 8 units, and a slice of the depth.
+            sums, projections, clear, outbox = slices * TILE_ROWS * (self.units + 1) * 4 * word, gates, word, element
             tile = sums + cells * (self.ahead * (projections + clear) + outbox)
         return self.tiles * (inbox + tile)
 
     def resident_blocks(self, gpu: cuda.Gpu) -> int:
         """How many blocks the GPU is sure to hold at once. A cooperative launch of more would fail."""
-        asked = self.shared_bytes + _BARRIER_BYTES * self.clustered
+        asked = self.shared_bytes + BARRIER_BYTES * self.clustered
         if asked > gpu.shared_bytes_per_block:
             return 0
         taken = ceil_div(asked + _RESERVED_BYTES, _ALLOCATION_BYTES) * _ALLOCATION_BYTES
@@ -129,7 +129,7 @@ def _variants(problem: Problem, backward: bool) -> list[Variant]:
 
 def load(problem: Problem) -> float:
     """How many times over one direction's rows fill the GPU."""
-    return problem.batch * team_size(problem) / (_TILE_ROWS * _MAX_TILES * cuda.target().multiprocessors)
+    return problem.batch * team_size(problem) / (TILE_ROWS * _MAX_TILES * cuda.target().multiprocessors)
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -155,19 +155,14 @@ def plan(problem: Problem, groups: int, batch: int, backward: bool) -> Plan:
     gpu, blocks = cuda.target(), team_size(problem)
 
     def count(variant: Variant) -> int:
-        return groups * len(problem.reverses) * ceil_div(batch, variant.tiles * _TILE_ROWS)
+        return groups * len(problem.reverses) * ceil_div(batch, variant.tiles * TILE_ROWS)
 
     def wave(variant: Variant) -> int:
         return min(count(variant), variant.resident_blocks(gpu) // blocks)
 
     # More tiles make a step longer, but by less than another wave of teams would.
     best = min(_variants(problem, backward), key=lambda v: ceil_div(count(v), wave(v)) * (_STEP_COST + v.tiles))
-    grid = cuda.Grid((blocks, count(best)), _THREADS, best.shared_bytes)
-    if best.clustered:  # The hardware queues clusters itself.
-        grid, counters, messages = dataclasses.replace(grid, cluster=blocks), None, None
-    else:
-        grid = dataclasses.replace(grid, cooperative=True, wave=wave(best))
-        receivers = blocks if backward else 1  # Forward, all blocks read one message.
-        counters = cuda.Output((grid.wave, _COUNTER_BYTES), np.uint8, zeroed=True)
-        messages = cuda.Output((grid.wave, 2, receivers, best.tiles, blocks * best.part_bytes), np.uint8)
+    grid = team.grid("Cluster" if best.clustered else "Grid", blocks, count(best), wave(best), best.shared_bytes)
+    receivers = blocks if backward else 1  # Forward, all blocks read one message.
+    counters, messages = team.mailboxes(grid, receivers, best.tiles, blocks * best.part_bytes)
     return Plan(best, grid, {"first": cuda.WAVE_START, "counters": counters, "messages": messages})

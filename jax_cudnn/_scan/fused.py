@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._cuda import team
 from jax_cudnn._scan import interpreter, plan, source
 from jax_cudnn._scan.program import Carry, Fixed, Operands, Program, Store, Stream
-from jax_cudnn._scan.stages import THREADS, Multiplication, Stage
-
-_COUNTER_BYTES = 128  # kCounterBytes, in _cuda/kernels/exchange.cuh
+from jax_cudnn._scan.stages import Multiplication
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +38,8 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     leading = operands.inits[0].shape[:-1]
     groups, batch = (1, *leading)[-2:]
     chosen = plan.best(problem.program, groups, batch, problem.length, cuda.target())
-    grid = _grid(chosen, groups, batch)
+    blocks, teams = chosen.team.blocks, chosen.teams(groups, batch)
+    grid = team.grid(chosen.team.link, blocks, teams, chosen.resident_teams, chosen.shared_bytes)
     finals = [cuda.Output(init.shape, init.dtype) for init in operands.inits]
     # The kernel has time first. With one axis of rows, XLA cancels these swaps against those that put the rows first.
     outputs = problem.program.outputs
@@ -49,9 +48,8 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     by_kind: dict[Any, Sequence[Any]] = {Carry: operands.inits, Fixed: operands.fixed, Stream: streams}
     by_kind |= {Store: stored, "final": finals}
     for stage in chosen.stages:
-        by_kind[stage] = _mailboxes(stage, grid) + (
-            stage.weights(matrices) if isinstance(stage, Multiplication) else []
-        )
+        weights = stage.weights(matrices) if isinstance(stage, Multiplication) else []
+        by_kind[stage] = [*team.mailboxes(grid, stage.receivers, blocks * stage.part_bytes), *weights]
 
     arrays: list[Any] = []
     slots = {}
@@ -64,23 +62,6 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     out = cuda.launch(source.HEADER, source.KERNEL, grid, parameters, source=source.write(chosen, slots, sizes))
     by_row = [out[array].swapaxes(0, 1).reshape(*leading, array.shape[0], -1) for array in stored]
     return Results(rows=([out[final] for final in finals], by_row))
-
-
-def _grid(chosen: plan.Plan, groups: int, batch: int) -> cuda.Grid:
-    """A team's blocks lie along x, and the teams along y."""
-    team, teams = chosen.team, chosen.teams(groups, batch)
-    grid = cuda.Grid((team.blocks, teams), THREADS, chosen.shared_bytes)
-    if team.link == "Grid":
-        return dataclasses.replace(grid, cooperative=True, wave=min(teams, chosen.resident_teams))
-    return dataclasses.replace(grid, cluster=team.blocks) if team.link == "Cluster" else grid
-
-
-def _mailboxes(stage: Stage, grid: cuda.Grid) -> list[Any]:
-    """The counters and messages of teams that trade through global memory."""
-    if not grid.cooperative:
-        return [None, None]
-    messages = grid.wave, 2, stage.receivers, stage.team.blocks * stage.part_bytes
-    return [cuda.Output((grid.wave, _COUNTER_BYTES), np.uint8, zeroed=True), cuda.Output(messages, np.uint8)]
 
 
 def _whole_words(array: Array) -> Array:

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div
+from jax_cudnn._cuda.team import BARRIER_BYTES, THREADS, TILE_ROWS, Link
 from jax_cudnn._scan import stages
 from jax_cudnn._scan.jaxprs import Unfusable
 from jax_cudnn._scan.program import Product, Program, Reduce, Stream
-from jax_cudnn._scan.stages import THREADS, TILE_ROWS, Link, Share, Stage, Team
+from jax_cudnn._scan.stages import Share, Stage, Team
 
 MAX_STEPS, MAX_ROWS = 2**24, 2**30
 _WEIGHT_REGISTERS = 160  # Of a thread's 255.
 _MOST_TERMS = 256  # That one unit combines after a message.
-_BARRIER_BYTES = 16  # A clustered stage's static shared memory.
 # In microseconds. They follow the hand-written recurrent kernels' steps on an H100, and only rank plans.
 _LATENCY: dict[Link, float] = {"None": 0, "Block": 0.15, "Cluster": 0.4, "Grid": 2}
 _PER_NODE, _PER_REGISTER, _PER_MESSAGE_BYTE, _PER_WAVE = 0.003, 0.001, 1.5e-5, 5
@@ -45,7 +45,7 @@ class Plan:
     def obstacle(self) -> str | None:
         if self.registers > _WEIGHT_REGISTERS or (self.team.link == "Grid" and not self.resident_teams):
             return f"its weights or its {self.team.width} units do not fit on this GPU's multiprocessors"
-        if self.shared_bytes + _BARRIER_BYTES * len(self.stages) > self.gpu.shared_bytes_per_block:
+        if self.shared_bytes + BARRIER_BYTES * len(self.stages) > self.gpu.shared_bytes_per_block:
             return f"it needs more than this GPU's {self.gpu.shared_bytes_per_block} bytes of shared memory"
         if any(len(s.terms(node)) > _MOST_TERMS for s in self.stages if isinstance(s, Share) for node in s.nodes):
             return f"a unit would gather more than {_MOST_TERMS} terms for one sum or maximum"
@@ -102,5 +102,5 @@ def _deepest(program: Program, team: Team, gpu: cuda.Gpu) -> Plan:
     """The shorter a step, the more of them it takes to cover the memory's latency."""
     found = stages.of(program, team)
     plans = [Plan(program, team, found, ahead, gpu) for ahead in ((4, 2, 1) if found else (16, 8, 4, 2, 1))]
-    room = gpu.shared_bytes_per_block // (1 if found else 4) - _BARRIER_BYTES * len(found)
+    room = gpu.shared_bytes_per_block // (1 if found else 4) - BARRIER_BYTES * len(found)
     return next((plan for plan in plans if plan.shared_bytes <= room), plans[-1])

@@ -4,20 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_cudnn._cuda import ceil_div
+from jax_cudnn._cuda.team import WARPS, Link
 from jax_cudnn._scan.program import Node, Product, Program, Reduce, members
 
-THREADS, WARPS, TILE_ROWS = 256, 8, 8
 _CHUNK_BYTES, _BAND = 64, 16  # A fragment of weights: its depth, and its outputs.
 _FRAGMENT_REGISTERS, _MASK_REGISTERS = 8, 5
-
-Link = Literal["None", "Block", "Cluster", "Grid"]
 
 
 class Team(NamedTuple):

@@ -1,4 +1,4 @@
-// The backward sweep of every cell, divided among teams as team.cuh says.
+// The backward sweep of every cell, divided among teams as seat.cuh says.
 //
 // Each thread turns the dh of one unit and row into its gates' gradients, using the slopes that the forward sweep
 // saved. After one barrier, the warps multiply the block's gate gradients by its slice of w_hh. That gives a part of
@@ -8,7 +8,7 @@
 // Nothing is read past a row's length. There the gradient is zero.
 #pragma once
 
-#include "_rnn/kernels/team.cuh"
+#include "_rnn/kernels/seat.cuh"
 
 namespace jax_cudnn::rnn {
 
@@ -16,7 +16,7 @@ template <typename S>
 struct Backward {
   using E = typename S::E;
   static constexpr int kMaxBlocks = S::kDepth / S::kUnits, kPartBytes = S::kCells * sizeof(float);
-  using Mail = Exchange<S, kMaxBlocks * kPartBytes>;
+  using Mail = Exchange<S::kLink, kMaxBlocks * kPartBytes, S::kTiles>;
   static constexpr bool kSameMessageForAll = false;
   static constexpr int kChunks = S::kUnits * sizeof(Pack<E, 4>) / kChunkBytes;
   static constexpr int kBands = S::kDepth / 16 / kWarps;  // A warp's bands of 16 units.
@@ -62,11 +62,12 @@ struct Backward {
     for (int n = 0; n < S::kAhead; ++n) fetch(n, n);
 
     auto band_unit = [&](int band) { return (band * kWarps + warp) * 16 + lane / 4 * 2; };  // The first of two.
-    Fragment<E> weights[kBands][kChunks];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      LoadWeights(sweep, seat.weight_set, band_unit(band), weights[band]);
-    }
+    WarpWeights<E, kBands, kChunks> weights;  // From those two units to the block's gates.
+    weights.Load([&](int band, int depth) {
+      const int gates = 4 * sweep.hidden, gate = blockIdx.x * S::kUnits * 4 + depth, unit = band_unit(band);
+      const E* upper = static_cast<const E*>(sweep.weights) + (seat.weight_set * sweep.hidden + unit) * gates + gate;
+      return TwoOutputs<E>{upper, upper + gates, unit < sweep.hidden && gate < gates};
+    });
     float dh[S::kSlots], dc[S::kSlots];
 #pragma unroll
     for (int slot = 0; slot < S::kSlots; ++slot) {
@@ -126,18 +127,11 @@ struct Backward {
 
 #pragma unroll
       for (int tile = 0; tile < S::kTiles; ++tile) {
-        uint4 factors[kChunks];
-#pragma unroll
-        for (int k = 0; k < kChunks; ++k) factors[k] = tiles[tile].factors[buffer][k * 32 + first_factor];
-#pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          float4 sums[2] = {};
-#pragma unroll
-          for (int k = 0; k < kChunks; ++k) weights[band][k].MultiplyAdd(factors[k], sums);
+        auto factor_of = [&](int k) { return tiles[tile].factors[buffer][k * 32 + first_factor]; };
+        weights.Multiply(factor_of, [&](int band, float4 part) {
           const int owner = first_owner + band * kWarps * 16 / S::kUnits;
-          const float4 part = sums[0] + sums[1];
           mail.Send(n, tile, owner, part_to, reinterpret_cast<const uint4&>(part));
-        }
+        });
       }
       mail.Publish(n);
 
@@ -159,17 +153,6 @@ struct Backward {
 #pragma unroll 1
       for (int t = seat.steps; t < sweep.steps; ++t)
         Gates<E>::Store(gated, sweep.output, seat.InSequenceAt(slot, t), {});
-    }
-  }
-
-  // A lane holds the weights from `unit` and the next to some of the block's gates.
-  __device__ static void LoadWeights(const Sweep& sweep, int64_t set, int unit, Fragment<E> (&weights)[kChunks]) {
-    const int gates = 4 * sweep.hidden;
-    const E* from_unit = static_cast<const E*>(sweep.weights) + (set * sweep.hidden + unit) * gates;
-#pragma unroll
-    for (int k = 0; k < kChunks; ++k) {
-      const int gate = blockIdx.x * S::kUnits * 4 + (k * 4 + threadIdx.x % 4) * (16 / sizeof(E));
-      weights[k].Load(unit < sweep.hidden && gate < gates, from_unit + gate, from_unit + gates + gate);
     }
   }
 };

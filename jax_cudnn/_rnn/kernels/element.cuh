@@ -1,7 +1,7 @@
 // What differs between float16, bfloat16 and float32: storage and the activations.
 #pragma once
 
-#include "_cuda/kernels/fragment.cuh"
+#include "_cuda/kernels/product.cuh"
 
 namespace jax_cudnn::rnn {
 

@@ -1,4 +1,4 @@
-// The forward sweep of every cell, divided among teams as team.cuh says.
+// The forward sweep of every cell, divided among teams as seat.cuh says.
 //
 // A step's message is all of h. Each warp multiplies one slice of it by the four gates of 8 units, so a block reads
 // the message only a few times. After one barrier each thread sums the slices for one unit of one row, advances the
@@ -8,14 +8,14 @@
 // Nothing is read past a row's length. There y is zero, and the residuals are left as they were.
 #pragma once
 
-#include "_rnn/kernels/team.cuh"
+#include "_rnn/kernels/seat.cuh"
 
 namespace jax_cudnn::rnn {
 
 template <typename S>
 struct Forward {
   using E = typename S::E;
-  using Mail = Exchange<S, S::kRowBytes * kTileRows>;
+  using Mail = Exchange<S::kLink, S::kRowBytes * kTileRows, S::kTiles>;
   static constexpr bool kSameMessageForAll = true;
   static constexpr int kUnitGroups = S::kUnits / 8, kSlices = kWarps / kUnitGroups;
   static constexpr int kChunks = S::kRowBytes / kChunkBytes / kSlices;  // of a warp
@@ -52,8 +52,13 @@ struct Forward {
     };
     for (int n = 0; n < S::kAhead; ++n) fetch(n, n);
 
-    Fragment<E> weights[kChunks][2];
-    LoadWeights(sweep, seat.weight_set, blockIdx.x * S::kUnits + warp_unit, slice, weights);
+    WarpWeights<E, 2, kChunks> weights;  // A band's 16 outputs are two gates of the warp's 8 units.
+    weights.Load([&](int band, int in_slice) {
+      const int hidden = sweep.hidden, unit = blockIdx.x * S::kUnits + warp_unit;
+      const int depth = slice * kChunks * 4 * kPiece + in_slice;
+      const E* gates = static_cast<const E*>(sweep.weights) + (seat.weight_set * hidden + unit) * 4 * hidden + depth;
+      return TwoOutputs<E>{gates + 2 * band * hidden, gates + (2 * band + 1) * hidden, unit < hidden && depth < hidden};
+    });
     const float4* biases = reinterpret_cast<const float4*>(sweep.bias) + seat.weight_set * sweep.hidden;
     const float4 bias = seat.IsReal(0) ? biases[seat.unit] : float4{};
     float h[S::kSlots], c[S::kSlots];
@@ -102,14 +107,9 @@ struct Forward {
 #pragma unroll
       for (int tile = 0; tile < S::kTiles; ++tile) {
         const uint4* factors = reinterpret_cast<const uint4*>(mail.Inbox(n, tile)) + first_factor;
-        float4 sums[2][2] = {};
-#pragma unroll
-        for (int k = 0; k < kChunks; ++k) {
-          const uint4 factor = factors[k * 32];
-          weights[k][0].MultiplyAdd(factor, sums[0]);
-          weights[k][1].MultiplyAdd(factor, sums[1]);
-        }
-        const float4 low = sums[0][0] + sums[0][1], high = sums[1][0] + sums[1][1];
+        float4 low, high;
+        weights.Multiply([&](int k) { return factors[k * 32]; },
+                         [&](int band, float4 sums) { (band ? high : low) = sums; });
         tiles[tile].sums[sum_to] = {low.x, low.z, high.x, high.z};
         tiles[tile].sums[sum_to + kPitch] = {low.y, low.w, high.y, high.w};
       }
@@ -160,20 +160,6 @@ struct Forward {
       if (sweep.c1) sweep.c1[seat.InState(slot)] = c[slot];
 #pragma unroll 1
       for (int t = seat.steps; t < sweep.steps; ++t) static_cast<E*>(sweep.output)[seat.InSequenceAt(slot, t)] = E(0.f);
-    }
-  }
-
-  // Each Fragment's 16 outputs are two gates of the warp's 8 units.
-  __device__ static void LoadWeights(const Sweep& sweep, int64_t set, int unit, int slice,
-                                     Fragment<E> (&weights)[kChunks][2]) {
-    const int hidden = sweep.hidden;
-    const E* gates = static_cast<const E*>(sweep.weights) + (set * hidden + unit) * 4 * hidden;
-#pragma unroll
-    for (int k = 0; k < kChunks; ++k) {
-      const int depth = ((slice * kChunks + k) * 4 + threadIdx.x % 4) * kPiece;
-      auto gate = [&](int g) { return gates + g * hidden + depth; };
-      weights[k][0].Load(unit < hidden && depth < hidden, gate(0), gate(1));
-      weights[k][1].Load(unit < hidden && depth < hidden, gate(2), gate(3));
     }
   }
 };

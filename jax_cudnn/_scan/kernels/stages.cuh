@@ -7,7 +7,7 @@
 // Weights stay in registers. Sums run in a fixed order, so every run gives the same bits. stages.py has the same sizes.
 #pragma once
 
-#include "_cuda/kernels/fragment.cuh"
+#include "_cuda/kernels/product.cuh"
 #include "_scan/kernels/sweep.cuh"
 
 namespace jax_cudnn::scan {
@@ -16,11 +16,6 @@ constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
 constexpr int CeilDiv(int size, int each) { return (size + each - 1) / each; }
 constexpr int Most(int a, int b) { return a < b ? b : a; }
 
-template <typename S, int kId, int kCapacity>
-using Exchange =
-    Conditional<S::kLink == Link::kBlock, BlockExchange<kCapacity>,
-                Conditional<S::kLink == Link::kCluster, ClusterExchange<kCapacity, kId>, GridExchange<1, kCapacity>>>;
-
 __device__ inline Teams Mailboxes(void* counters, void* messages) {
   return {0, static_cast<unsigned*>(counters), static_cast<char*>(messages)};
 }
@@ -28,7 +23,7 @@ __device__ inline Teams Mailboxes(void* counters, void* messages) {
 // Gives every block the parts that all blocks have put in their outboxes, one after another.
 template <typename S, int kId, int kPartBytes, int kCapacity>
 class AllGather {
-  using Mail = Exchange<S, kId, kCapacity>;
+  using Mail = Exchange<S::kLink, kCapacity, 1, kId>;
   static constexpr int kPieces = kPartBytes / 16, kCopies = Most(kThreads / kPieces, 1);
 
  public:
@@ -82,12 +77,10 @@ struct Share : AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks> {
   }
 };
 
-// The rows' factors, in columns of kColumnBytes. With columns of a whole chunk, a warp reads without bank conflicts.
+// The rows' factors, in columns of kColumnBytes.
 template <typename S, typename E, int kColumnBytes>
 struct Factors {
-  __device__ static int Offset(int row, unsigned byte) {
-    return (byte / kColumnBytes * S::kRows + row) * kColumnBytes + byte % kColumnBytes;
-  }
+  __device__ static int Offset(int row, unsigned byte) { return FactorOffset<S::kRows, kColumnBytes>(row, byte); }
 
   // A unit's factors lie side by side.
   template <int kCount>
@@ -108,56 +101,6 @@ struct Factors {
     const int lane = threadIdx.x % 32, offset = Offset(tile * kTileRows + lane / 4, lane % 4 * 16);
     return *reinterpret_cast<const uint4*>(memory + chunk * kChunkBytes * S::kRows + offset);
   }
-};
-
-// A warp's part of a matrix: kBands bands of 16 outputs, by kChunks chunks of depth.
-template <typename E, int kBands, int kChunks>
-class WarpWeights {
- public:
-  // `corner` is its first element, in a matrix that has `depth` elements for each output.
-  __device__ void Load(const E* corner, int depth) {
-    constexpr int kPiece = 16 / sizeof(E);
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const E* upper = corner + (band * 16 + lane / 4 * 2) * depth + (chunk * 4 + lane % 4) * kPiece;
-        fragments_[band][chunk].Load(true, upper, upper + depth);
-      }
-    }
-  }
-
-  // Calls `take(band, sums)`. Lane l gets the band's outputs l / 4 * 2 (x, y) and the next (z, w), for the tile's rows
-  // l % 4 * 2 (x, z) and the next (y, w). Of the two operands, the smaller is the one that waits in registers.
-  template <typename FactorOf, typename Take>
-  __device__ void Multiply(FactorOf factor_of, Take take) const {
-    if constexpr (kChunks <= 2 * kBands) {
-      uint4 factors[kChunks];
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) factors[chunk] = factor_of(chunk);
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        float4 sums[2] = {};
-#pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) fragments_[band][chunk].MultiplyAdd(factors[chunk], sums);
-        take(band, sums[0] + sums[1]);
-      }
-    } else {
-      float4 sums[kBands][2] = {};
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint4 factor = factor_of(chunk);
-#pragma unroll
-        for (int band = 0; band < kBands; ++band) fragments_[band][chunk].MultiplyAdd(factor, sums[band]);
-      }
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) take(band, sums[band][0] + sums[band][1]);
-    }
-  }
-
- private:
-  Fragment<E> fragments_[kBands][kChunks];
 };
 
 // Each unit puts kFactors values and gets kResults. A warp takes some of the block's outputs and a slice of the depth,
@@ -261,7 +204,7 @@ class ScatterProduct {
   static constexpr int kDepth = kChunks * kChunkBytes / sizeof(E);
   static constexpr int kOutputs = S::kUnits * kResults, kPartBytes = kOutputs * S::kRows * sizeof(float);  // of a block
   static constexpr int kBands = CeilDiv(kSpan * kOutputs, 16 * kWarps);                                    // of a warp
-  using Mail = Exchange<S, kId, kSpan * kPartBytes>;
+  using Mail = Exchange<S::kLink, kSpan * kPartBytes, 1, kId>;
   using Layout = Factors<S, E, kChunkBytes>;
 
   // In a part, 16 bytes hold two outputs of two rows, and a warp's pieces lie together.

@@ -1,7 +1,7 @@
 // The frame of every generated kernel. source.py writes the Program that goes in it.
 //
-// A team of blocks serves a few rows for the whole sequence. A thread has one cell: one unit of one row. It keeps its
-// share of the carries in registers, and runs the step as scalar code.
+// Within a team (_cuda/kernels/team.cuh), a thread has one cell: one unit of one row. It keeps its share of the carries
+// in registers, and runs the step as scalar code.
 //
 //              block 0         block 1
 //            units 0..31     units 32..63
@@ -14,13 +14,11 @@
 #pragma once
 
 #include "_cuda/kernels/async_copy.cuh"
-#include "_cuda/kernels/exchange.cuh"
+#include "_cuda/kernels/team.cuh"
 
 namespace jax_cudnn::scan {
 
 using namespace team;
-
-enum class Link { kNone, kBlock, kCluster, kGrid };  // How a team's blocks trade messages.
 
 template <int kWidthValue, int kUnitsValue, int kRowsValue, Link kLinkValue>
 struct Shape {
@@ -53,12 +51,12 @@ struct Cell {
   bool is_real_row;
 
   __device__ explicit Cell(const Sizes& sizes) {
-    const int team = sizes.first_team + blockIdx.y, per_group = (sizes.batch + S::kRows - 1) / S::kRows;
+    const TeamRows<S::kRows> team(sizes.first_team, sizes.batch);
     in_block = Pin(threadIdx.x % S::kCells);
     row_in_team = in_block / S::kUnits, unit_in_block = in_block % S::kUnits;
     unit = blockIdx.x * S::kUnits + unit_in_block, last_real_unit = min(unit, S::kWidth - 1);
-    group = team / per_group;
-    const int in_group = team % per_group * S::kRows + row_in_team;
+    group = team.weight_set;
+    const int in_group = team.first + row_in_team;
     is_real_row = Exists() && in_group < sizes.batch;
     row = int64_t{group} * sizes.batch + min(in_group, sizes.batch - 1);
     const int64_t rows = int64_t{sizes.groups} * sizes.batch;

@@ -1,12 +1,11 @@
-// How a sweep is divided.
+// A thread's place in a sweep, within a team as _cuda/kernels/team.cuh describes it.
 //
-// A team of blocks serves one, two or four tiles of 8 rows, in one direction of one group, for the whole sequence. Each
-// block owns a few hidden units and keeps their slice of w_hh in registers, at most 128 KB of it. The blocks trade one
-// message a step, so a step needs no launch and reads no weights. A team stops at its longest row.
+// A team serves one, two or four tiles of 8 rows, in one direction of one group, and stops at its longest row. A block
+// keeps at most 128 KB of w_hh. The blocks trade one message a step, so a step needs no launch and reads no weights.
 #pragma once
 
 #include "_cuda/kernels/async_copy.cuh"
-#include "_cuda/kernels/exchange.cuh"
+#include "_cuda/kernels/team.cuh"
 #include "_rnn/kernels/cells.cuh"
 
 namespace jax_cudnn::rnn {
@@ -20,16 +19,12 @@ struct Shape {
   static constexpr int kTiles = kTilesValue;  // of a team
   static constexpr int kAhead = kAheadValue;  // steps prefetched
   static constexpr bool kClustered = kClusteredValue;
+  static constexpr Link kLink = kClustered ? Link::kCluster : Link::kGrid;
   static_assert(kTiles == 1 || !kClustered);
   static constexpr int kRowBytes = kDepth * sizeof(E);
   static constexpr int kCells = kUnits * kTileRows;                           // of a block's tile
   static constexpr int kSlots = (kTiles * kCells + kThreads - 1) / kThreads;  // cells of a thread
 };
-
-// The place of one byte of one row in a tile's matrix, such that lane l reads a Fragment's factor at 16 * l.
-__device__ inline int FactorOffset(int row, int byte) {
-  return (byte / kChunkBytes * kTileRows + row) * kChunkBytes + byte % kChunkBytes;
-}
 
 // A thread's share of its team's work: one unit of one row in each of its slots' tiles.
 template <typename S>
@@ -38,10 +33,9 @@ struct Seat {
   int64_t weight_set;  // Among the G * D.
 
   __device__ Seat(const Sweep& sweep, const Teams& teams, int row_in_tile, int unit_in_block, bool backward) {
-    const int team = teams.first + blockIdx.y, rows = S::kTiles * kTileRows;
-    const int per_set = (sweep.batch + rows - 1) / rows, first_row = team % per_set * rows;
-    const int row_count = min(rows, sweep.batch - first_row);
-    weight_set = team / per_set;
+    const TeamRows<S::kTiles * kTileRows> team(teams.first, sweep.batch);
+    const int first_row = team.first, row_count = min(S::kTiles * kTileRows, sweep.batch - first_row);
+    weight_set = team.weight_set;
     const int direction = weight_set % sweep.directions;
     const int64_t base = weight_set / sweep.directions * sweep.batch + first_row;
     unit = blockIdx.x * S::kUnits + unit_in_block;
@@ -128,9 +122,6 @@ union Gates {
     }
   }
 };
-
-template <typename S, int kCapacity>
-using Exchange = Conditional<S::kClustered, ClusterExchange<kCapacity>, GridExchange<S::kTiles, kCapacity>>;
 
 // What teams.py sets aside for a kernel. The compiler keeps to registers for kBlocks blocks on a multiprocessor.
 template <int kBlockThreads, int kBlocks, int kSharedBytes, int kPartBytes, int kTeamCounterBytes>
