@@ -15,7 +15,7 @@ from gpus import GPUS, planning_for
 import jax_cudnn as jc
 from jax_cudnn._core import extension
 from jax_cudnn._rnn import fused, teams
-from jax_cudnn._rnn.cells import LSTM
+from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
 from jax_cudnn._rnn.problem import Problem
 
 WIDTHS = 1, 128, 129, 256, 257, 384, 500, 512, 513, 1024
@@ -78,4 +78,8 @@ def test_the_default_passes_over_the_kernels_on_a_t4(monkeypatch):
 
 def test_the_kernels_number_the_cells_as_python_does():
     header = (Path(fused.__file__).parent / "kernels" / "sweep.cuh").read_text()
-    assert re.search(r"enum class Cell \{ (.*) \}", header)[1] == ", ".join(f"k{c.title()}" for c in fused._CELLS)
+    names = re.search(r"enum class Cell \{ (.*) \}", header)[1].split(", ")
+    cells = {"lstm": LSTM, "gru": GRU, **BY_ACTIVATION}
+    assert {f"k{name.title()}": cell.in_kernels for name, cell in cells.items()} == dict(
+        zip(names, range(4), strict=True)
+    )

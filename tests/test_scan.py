@@ -220,6 +220,13 @@ def test_counters_keys_and_totals_among_the_carries(x64, rng, make_key, reverse)
     assert assert_agrees(run, *arrays(rng)) == 3  # The keys have their own.
 
 
+def test_a_total_of_differences_does_not_cancel(rng):
+    x = (1e4 + rng.normal(size=(300, 2, B, H))).astype("f")
+    step = lambda carry, x: ((jnp.tanh(carry[0] + x[0]), carry[1] + (x[0] - x[1]).sum(1)), None)
+    (_, total), _ = jax.jit(partial(fused, step))((np.zeros((B, H), "f"), np.zeros(B, "f")), x)
+    assert_close(total, (x[:, 0].astype("d") - x[:, 1]).sum((0, 2)), 1e-5)
+
+
 def test_stacked_layers_in_one_step_run_one_after_another(x64, rng):
     def run(scan, w, h, x):
         def step(carry, x):
