@@ -220,11 +220,21 @@ def test_counters_keys_and_totals_among_the_carries(x64, rng, make_key, reverse)
     assert assert_agrees(run, *arrays(rng)) == 3  # The keys have their own.
 
 
-def test_a_total_of_differences_does_not_cancel(rng):
-    x = (1e4 + rng.normal(size=(300, 2, B, H))).astype("f")
-    step = lambda carry, x: ((jnp.tanh(carry[0] + x[0]), carry[1] + (x[0] - x[1]).sum(1)), None)
-    (_, total), _ = jax.jit(partial(fused, step))((np.zeros((B, H), "f"), np.zeros(B, "f")), x)
-    assert_close(total, (x[:, 0].astype("d") - x[:, 1]).sum((0, 2)), 1e-5)
+DIFFERENCES = {
+    "of inputs": lambda a, b, eye: a - b,
+    "from a product": lambda a, b, eye: a @ eye - b,
+    "after a product": lambda a, b, eye: jnp.abs(a @ eye) - b,
+    "as a sum": lambda a, b, eye: a @ eye + -b,
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_total_of_differences_does_not_cancel(rng, name):
+    a, b = (1e4 + rng.normal(size=(2, 300, B, H))).astype("f")
+    inputs = a, b, np.broadcast_to(np.eye(H, dtype="f"), (300, H, H))
+    step = lambda carry, x: ((jnp.tanh(carry[0] + x[0]), carry[1] + DIFFERENCES[name](*x).sum(1)), None)
+    (_, total), _ = jax.jit(partial(fused, step))((np.zeros((B, H), "f"), np.zeros(B, "f")), inputs)
+    assert_close(total, (a.astype("d") - b).sum((0, 2)), 1e-5)
 
 
 def test_stacked_layers_in_one_step_run_one_after_another(x64, rng):

@@ -12,6 +12,7 @@ from jax_cudnn._scan import moves, pointwise
 from jax_cudnn._scan.jaxprs import Atom, Equation, bind, value_of
 from jax_cudnn._scan.step import Step
 
+# `add_any` joins derivatives. The user's own `add` and `sub` are left out, since the totals of their terms may cancel.
 _LINEAR = {"add_any", "neg", "reduce_sum", "psum_invariant", "convert_element_type"}
 
 
@@ -91,10 +92,6 @@ def _linear_source(step: Step, atom: Atom) -> Equation | None:
 def _linear_operands(step: Step, eqn: Equation) -> Sequence[int]:
     """The places of the operands in which an equation is linear, as long as its others are fixed."""
     name, places = eqn.primitive.name, range(len(eqn.invars))
-    if name in ("add", "sub"):  # Totals of the user's terms might cancel, so only a product is worth parting them.
-        sources = step.ancestors(eqn.invars) & step.source.keys()
-        is_outer = lambda var: step.source[var].primitive.name == "dot_general" and _linear_source(step, var)
-        return places if any(map(is_outer, sources)) else ()
     if name in moves.RULES or name in _LINEAR:
         return places
     return {"mul": [int(step.varies(eqn.invars[-1]))], "div": [0], "select_n": places[1:]}.get(name, ())
