@@ -183,7 +183,7 @@ def make(problem):
 
         def mixing(carry, inputs):
             (state, *rest), outputs = step(carry, inputs)
-            mixed = jnp.tanh((carry[0][0] - carry[0][0].mean(0)) @ jnp.eye(4, dtype=x.dtype) + state[0])
+            mixed = jnp.tanh((carry[0][0] - carry[0][0].mean(0, keepdims=True)) @ jnp.eye(4, dtype=x.dtype) + state[0])
             return ([mixed, *state[1:]], *rest), outputs
 
         init = states, np.int32(0), keys, jnp.zeros(rows, x.dtype)
@@ -218,7 +218,7 @@ def check(problem, implementation="fused"):
         try:
             actual, exact = jit(partial(run, partial(jc.scan, implementation=implementation)))(floats)
         except NotImplementedError as error:
-            reason = problem.obstacle or (problem.units > 72 and problem.has_products and "do not fit")
+            reason = problem.obstacle or (problem.units > 72 and problem.has_products and "is too large")
             assert reason, f"{problem}: {error}"
             assert reason in str(error) and "random_scan.py:" in str(error), f"{problem}: {error}"
             return False

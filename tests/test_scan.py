@@ -154,6 +154,7 @@ STEPS = {
     "a straight-through estimate": lambda w, h, x: h @ w + x + lax.stop_gradient(jnp.round(h) - h),
     "fast weights": delta_rule,
     "attention": attention,
+    "additive attention": lambda w, h, x: x + nn.softmax(jnp.tanh(w + (h @ w)[:, None]) @ w[0]),
 }
 
 
@@ -168,6 +169,26 @@ def arrays(rng):
 @pytest.mark.parametrize("name", STEPS)
 def test_steps(x64, rng, name):
     assert assert_agrees(scanned(STEPS[name]), *arrays(rng)) == 2
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_a_running_sum_does_not_repeat_the_product_before_it(x64, rng, width):
+    """As in the gates of an ordered-neuron LSTM."""
+    step = lambda w, h, x: jnp.tanh(x + h * jnp.cumsum(nn.softmax(h @ w), 1))
+    arguments = rng.normal(size=(width, width)) / 8, rng.normal(size=(B, width)), rng.normal(size=(T, B, width))
+    assert assert_agrees(scanned(step), *arguments) == 2
+
+
+def test_a_product_with_a_fixed_vector_needs_no_matrix_instruction(rng):
+    step = lambda w, h, x: jnp.tanh(x + jnp.dot(h, w[0], precision="highest")[:, None])
+    assert assert_agrees(scanned(step), *(a.astype("f") for a in arrays(rng)), tolerance=1e-5) == 2
+
+
+def test_a_sum_of_many_elements_that_share_a_unit(x64, rng):
+    """It makes a chain of operations that is longer than Python's stack is deep."""
+    copies = lambda a: jnp.tile(a, 250).reshape(B, 250, H).sum(1)
+    step = lambda w, h, x: jnp.tanh(x + copies(copies(copies(copies(copies(h))))).sum(1, keepdims=True) / 250**5)
+    assert assert_agrees(scanned(step), *arrays(rng)) == 2
 
 
 ACTIVATIONS = [

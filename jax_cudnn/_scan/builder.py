@@ -34,9 +34,11 @@ from jax_cudnn._scan.program import (
 from jax_cudnn._scan.rows import Rows, Value
 from jax_cudnn._scan.step import Step
 
-MAX_NODES, MAX_DEPTH = 4000, 200
+MAX_SIZE, MAX_DEPTH = 4000, 200
 _MOST_TOTALS = 24  # Of a unit. Each takes a register, and may take a stream.
 _BOOL = np.dtype(bool)
+
+Piece = tuple[np.ndarray, Node]  # An index, and the node that has those elements.
 
 
 class Matrix(NamedTuple):
@@ -84,29 +86,36 @@ def _factor_dtype(eqn: Equation) -> np.dtype:
 class Builder:
     """Builds the carries' program at once. `store` and `accumulate` add outputs to it.
 
-    `fixed`, `streams`, `matrices` and `stored` say what the program's arrays are.
+    `fixed`, `streams`, `matrices` and `stored` say what the program's arrays are. It gives up on the carries once their
+    `size` would pass `limit`.
     """
 
-    def __init__(self, step: Step, cycle: Cycle, rows: Rows, layout: Layout) -> None:
-        self.step, self.cycle, self.rows, self._layout = step, cycle, rows, layout
+    def __init__(self, step: Step, cycle: Cycle, rows: Rows, layout: Layout, limit: int) -> None:
+        self.step, self.cycle, self.rows, self._layout, self._limit = step, cycle, rows, layout, limit
         self.fixed: list[Value] = []
         self.streams: list[Value] = []
         self.matrices: list[Matrix] = []
         self.stored: list[Value] = []
         self._values = dict(rows.values)  # Also of the variables that `extend` adds.
-        self._known: dict[Value, list[tuple[np.ndarray, Node]]] = {}
+        self._known: dict[Value, list[Piece]] = {}
         self._nodes: dict[Any, Node] = {}
         self._stores: list[Store] = []
         self._outputs: list[Output] = []
-        self._carries = {
-            old: [self._node(Carry, old.aval.dtype, (), number, piece) for piece in layout.pieces(old)]
-            for number, (old, _) in enumerate(cycle.carries)
+        self._held: dict[Atom, list[Piece]] = {}  # What other units get by a message.
+        for number, (old, _) in enumerate(cycle.carries):
+            self._held[old] = [(at, self._node(Carry, old.aval.dtype, (), number, at)) for at in layout.pieces(old)]
+            self._known[rows.values[old]] = list(self._held[old])
+        for var in layout.held:
+            self._held[var] = [(at, self._get(rows.values[var], at)) for at in layout.pieces(var)]
+        self._updates: dict[Any, Node] = {
+            node: self._get(rows.values[new], at) for old, new in cycle.carries for at, node in self._held[old]
         }
-        for old, nodes in self._carries.items():
-            self._known[rows.values[old]] = [(node.index, node) for node in nodes]
-        self._updates = {
-            node: self._get(rows.values[new], node.index) for old, new in cycle.carries for node in self._carries[old]
-        }
+        self._limit = MAX_SIZE
+
+    @property
+    def size(self) -> int:
+        """A unit's operations in a step, where each matrix of a product counts as one."""
+        return len(self._nodes) + len(self.matrices)
 
     def program(self) -> Program:
         return Program(self._layout.width, self._updates, tuple(self._stores), tuple(self._outputs))
@@ -158,7 +167,7 @@ class Builder:
         self.stored.append(self._values[var])
         self._outputs.append(output)
 
-    def _cover(self, value: Value) -> list[tuple[np.ndarray, Node]]:
+    def _cover(self, value: Value) -> list[Piece]:
         """Nodes that hold each element once."""
         indices, nodes = zip(*self._known[value])
         elements, first = np.unique(indices, return_index=True)
@@ -170,8 +179,8 @@ class Builder:
         """Equal nodes are made once."""
         operands = tuple(operands)
         key = kind, dtype, operands, *((f.shape, f.tobytes()) if isinstance(f, np.ndarray) else f for f in fields)
-        if len(self._nodes) == MAX_NODES:
-            raise Unfusable(f"a unit would take more than {MAX_NODES} operations in each step")
+        if self.size >= self._limit:
+            raise Unfusable(f"a unit would take more than {self._limit} operations in each step")
         return self._nodes.setdefault(key, kind(np.dtype(dtype), operands, *fields))
 
     def _constant(self, value: Any, dtype: Any) -> Node:
@@ -199,8 +208,8 @@ class Builder:
 
     def _make(self, value: Value, index: np.ndarray) -> Node:
         var, eqn = value.atom, self.step.source.get(value.atom)
-        if var in self._carries:
-            return self._moved(self._carries[var], index)
+        if var in self._held:
+            return self._moved(self._held[var], index)
         if eqn and eqn.primitive.name in moves.RULES and (var in self._values or _is_view(value, eqn)):
             asked = [(operand, _take(origin, index)) for operand, origin in value.origins(eqn)]
             return self._merge([(at >= 0, self._get(operand, at)) for operand, at in asked if at.max() >= 0])
@@ -229,10 +238,10 @@ class Builder:
             return chosen
         return self._node(Pointwise, result.aval.dtype, operands, name, option)
 
-    def _moved(self, pieces: Sequence[Carry], index: np.ndarray) -> Node:
-        """Elements of a carry, from the units that hold them."""
-        asked = [(piece, np.where(np.isin(index, piece.index), index, -1)) for piece in pieces]
-        return self._merge([(at >= 0, self._reduce("max", c, c.index, at)) for c, at in asked if at.max() >= 0])
+    def _moved(self, pieces: Sequence[Piece], index: np.ndarray) -> Node:
+        """Elements of a variable, from the units that hold them."""
+        asked = [(node, own, np.where(np.isin(index, own), index, -1)) for own, node in pieces]
+        return self._merge([(at >= 0, self._reduce("max", node, own, at)) for node, own, at in asked if at.max() >= 0])
 
     def _reduction(self, value: Value, eqn: Equation, index: np.ndarray) -> Node:
         combine, (operand,) = pointwise.REDUCTIONS[eqn.primitive.name], value.operands(eqn)

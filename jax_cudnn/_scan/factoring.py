@@ -31,15 +31,15 @@ def with_one_factor(summand: Node, segments: np.ndarray, wanted: np.ndarray) -> 
     return terms if _is_uniform(terms[0].factor, segments) else None
 
 
-def _terms(node: Node, level: int) -> list[Term] | None:
-    if not isinstance(node, Pointwise):
+def _terms(node: Node, level: int, depth: int = _MOST_TERMS) -> list[Term] | None:
+    if not isinstance(node, Pointwise) or not depth:
         return None
     if node.name == "mul":
         rest, factor = sorted(node.operands, key=lambda operand: operand.level)
         return [Term(factor, rest)] if rest.level < level == factor.level else None
     terms: list[Term] = []
     for operand, negates in zip(node.operands, _NEGATES.get(node.name, ())):
-        if not (own := _terms(operand, level)) or len(terms) > _MOST_TERMS:
+        if not (own := _terms(operand, level, depth - 1)) or len(terms) > _MOST_TERMS:
             return None
         terms += [term._replace(is_negated=term.is_negated != negates) for term in own]
     return terms

@@ -4,6 +4,7 @@ Elements that meet in a pointwise operation should share a unit, as an LSTM's fo
 step slices them out of a product.
 """
 
+import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,16 @@ _WIDEST_WITH_PRODUCTS, _WIDEST_CLUSTER = 1024, 4096  # In units. Past that, each
 
 
 class Layout(NamedTuple):
-    """`units` has the unit of each element of each variable."""
+    """Where a cycle's variables lie.
+
+    Attributes:
+      units: The unit of each element of each variable.
+      held: Variables that only their own units compute, and send to the others. Any other is computed where it is read.
+    """
 
     width: int
     units: dict[Atom, np.ndarray]
+    held: tuple[Atom, ...] = ()
 
     def pieces(self, var: Atom) -> np.ndarray:
         """A variable's elements as `[pieces, width]`, with -1 where a unit has no more."""
@@ -38,22 +45,25 @@ class Layout(NamedTuple):
 
 
 def candidates(cycle: Cycle, rows: Rows) -> list[Layout]:
-    """Layouts that are worth comparing. Most steps have one."""
+    """Layouts that are worth comparing. The first computes nothing twice, and the others trade fewer messages."""
     carries = [carry.old for carry in cycle.carries]
     order = [*carries, *(var for eqn in cycle.eqns for var in eqn.outvars if var in cycle)]
     together = _number_within_variables(_components(cycle, rows, order))
     apart = {var: np.arange(rows.values[var].size) for var in order}
     widest = lambda units, among: int(max(units[var].max() for var in among)) + 1
-    choices = [(together, widest(together, carries)), (together, widest(together, order))]
+    # A shift would double the work before it, and a running sum has many.
+    readers = collections.Counter(atom for eqn in cycle.eqns for atom in eqn.invars if atom in cycle)
+    choices = [Layout(widest(apart, carries), apart, tuple(var for var in order[len(carries) :] if readers[var] > 1))]
+    choices += [Layout(widest(together, among), together) for among in (order, carries)]
     if widest(together, carries) < widest(apart, carries):  # Elements that shift along a row all meet in the end.
-        choices.append((apart, widest(apart, carries)))
+        choices.append(Layout(widest(apart, carries), apart))
 
     has_products = any(eqn.primitive.name == "dot_general" for eqn in cycle.eqns)
-    layouts: dict[tuple[int, int], Layout] = {}
-    for units, width in choices:
+    layouts: dict[tuple, Layout] = {}
+    for width, units, held in choices:
         limits = [_WIDEST_WITH_PRODUCTS] if has_products else [_WIDEST_CLUSTER, width]
         for limited in [min(width, limit) for limit in limits]:
-            layouts[id(units), limited] = Layout(limited, {var: units[var] % limited for var in order})
+            layouts[id(units), limited, held] = Layout(limited, {var: units[var] % limited for var in order}, held)
     return list(layouts.values())
 
 

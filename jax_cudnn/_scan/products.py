@@ -1,13 +1,13 @@
 """Reads a `dot_general`, and rewrites the kinds that a kernel does better in another form."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._scan.jaxprs import Equation, bind
+from jax_cudnn._scan.jaxprs import Atom, Equation, bind
 
 
 class Factor(NamedTuple):
@@ -28,9 +28,12 @@ def simplified(eqn: Equation, operands: Sequence[Array]) -> Array:
     return as_pointwise(eqn, *operands) if can_rewrite(eqn) and _kinds_of_axes(eqn) < 2 else bind(eqn, operands)[0]
 
 
-def has_a_vector(eqn: Equation) -> bool:
-    """Whether it is a matrix times a vector, or an outer product. Those have few terms."""
-    return eqn.primitive.name == "dot_general" and can_rewrite(eqn) and _kinds_of_axes(eqn) < 3
+def is_better_pointwise(eqn: Equation, varies: Callable[[Atom], bool]) -> bool:
+    """Whether it is a matrix times a vector, or an outer product, with no fixed matrix to keep in registers."""
+    if eqn.primitive.name != "dot_general" or not can_rewrite(eqn):
+        return False
+    fixed = [Factor.of(eqn, side) for side, atom in enumerate(eqn.invars) if not varies(atom)]
+    return _kinds_of_axes(eqn) < 3 and not any(factor.free and factor.summed for factor in fixed)
 
 
 def as_pointwise(eqn: Equation, *operands: Array) -> Array:

@@ -17,13 +17,15 @@ from jax import Array
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """`level` is how many messages a step must trade, one after another, before it has this value."""
+
     dtype: np.dtype
     operands: tuple["Node", ...]
+    level: int = dataclasses.field(init=False)
 
-    @functools.cached_property
-    def level(self) -> int:
-        """How many messages a step must trade, one after another, before it has this value."""
-        return max((operand.level for operand in self.operands), default=0) + isinstance(self, Reduce | Product)
+    def __post_init__(self) -> None:
+        latest = max((operand.level for operand in self.operands), default=0)
+        object.__setattr__(self, "level", latest + isinstance(self, Reduce | Product))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

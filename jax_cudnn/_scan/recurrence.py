@@ -23,6 +23,7 @@ from jax_cudnn._scan.rows import Rows, Value
 from jax_cudnn._scan.step import Loop, Step
 
 _MOST_PIECES = 256
+_MOST_EXTRA_WORK = 600  # Operations that a layout may spend to save messages. Building more would take seconds.
 _TYPICAL = 1, 8, 100  # Groups, rows and steps. Layouts are compared on these alone, so that all sizes share a kernel.
 
 
@@ -30,19 +31,20 @@ def build(step: Step, cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> Builder:
     """The quickest of the cycle's layouts. Raises `Unfusable`."""
     builder.check(step, cycle)
     _check_gpu(cycle, loop, gpu)
-    found, times = rows.find(cycle), {}
-    refusal = Unfusable(f"each unit would hold more than {_MOST_PIECES} elements of one array")
+    found, costs, refusals, limit = rows.find(cycle), {}, [], builder.MAX_SIZE
     for candidate in layout.candidates(cycle, found):
         try:
-            if candidate.thickness() <= _MOST_PIECES:
-                built = Builder(step, cycle, found, candidate)
-                times[built] = plan.best(built.program(), *_TYPICAL, gpu).microseconds(*_TYPICAL)
+            if candidate.thickness() > _MOST_PIECES:
+                raise Unfusable(f"each unit would hold more than {_MOST_PIECES} elements of one array")
+            built = Builder(step, cycle, found, candidate, limit)
+            limit = min(limit, built.size + _MOST_EXTRA_WORK)
+            costs[built] = plan.best(built.program(), *_TYPICAL, gpu).microseconds(*_TYPICAL), len(candidate.held)
         except Unfusable as error:
-            refusal = error
-    if not times:
+            refusals.append(error)
+    if not costs:
         blamed = [eqn for eqn in cycle.eqns if eqn.primitive.name == "dot_general"] or cycle.eqns
-        raise Unfusable.at(blamed[0], f"is in a step that is too large: {refusal}") if blamed else refusal
-    return min(times, key=times.__getitem__)
+        raise Unfusable.at(blamed[0], f"is in a step that is too large: {refusals[0]}") if blamed else refusals[0]
+    return min(costs, key=costs.__getitem__)
 
 
 def _check_gpu(cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> None:

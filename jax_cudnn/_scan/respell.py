@@ -31,7 +31,7 @@ def _replacement(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Replacement 
 def _rule(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Callable[..., Any] | None:
     """A function of the equation and its operands that gives its results."""
     name = eqn.primitive.name.removeprefix("jax_cudnn_")
-    if products.has_a_vector(eqn) and all(map(step.varies, eqn.invars)):
+    if products.is_better_pointwise(eqn, step.varies):
         return products.as_pointwise
     if name == "scan" and 0 < eqn.params["length"] <= LONGEST:
         return _unrolled
