@@ -10,6 +10,7 @@ from random_rnn import CELLS, Case, implementations, needs_ampere
 from support import bits, kernels_in, lower_for_cuda, relative_error
 
 import jax_cudnn as jc
+from jax_cudnn import _cuda as cuda
 
 gpu = pytest.mark.gpu
 both_exchanges = pytest.mark.parametrize("clusters", ["1", "0"], ids=["clusters", "global"], indirect=True)
@@ -33,7 +34,12 @@ BOUNDARIES = [
 @needs_ampere
 @pytest.mark.parametrize("cell, dtype, hidden, clusters", BOUNDARIES, indirect=["clusters"])
 def test_boundaries_between_widths(cell, dtype, hidden, clusters):
-    Case(cell, dtype, 9, 6, hidden=hidden, reverses=(False, True), ragged=True, resets=True).check("fused")
+    case = Case(cell, dtype, 9, 6, hidden=hidden, reverses=(False, True), ragged=True, resets=True)
+    if (dtype, hidden) == ("float32", 1024) and cuda.target().multiprocessors < 128:
+        with pytest.raises(NotImplementedError, match="H = 1024 needs 128 multiprocessors"):
+            case.check("fused")
+    else:
+        case.check("fused")
 
 
 @gpu
