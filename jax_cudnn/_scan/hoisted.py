@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn._scan import moves, pointwise
-from jax_cudnn._scan.jaxprs import Atom, Equation, bind, value_of
+from jax_cudnn._scan.jaxprs import Atom, Equation, bind, value_of, variables
 from jax_cudnn._scan.step import Step
 
 # `add_any` joins derivatives. The user's own `add` and `sub` are left out, since the totals of their terms may cancel.
@@ -35,6 +35,8 @@ class Timeline:
                 axes = [0 if self.step.varies(a) else None for a in eqn.invars]
                 apply = functools.partial(bind, eqn)
                 out = jax.vmap(apply, (axes,))(operands) if 0 in axes else apply(operands)
+                if 0 in axes and _is_shared_join(self.step, eqn):
+                    out = lax.optimization_barrier(out)
                 self.values.update((var, value) for var, value in zip(eqn.outvars, out) if var not in self.values)
         return jnp.asarray(value_of(atom, self.values), atom.aval.dtype)
 
@@ -95,6 +97,12 @@ def _linear_operands(step: Step, eqn: Equation) -> Sequence[int]:
     if name in moves.RULES or name in _LINEAR:
         return places
     return {"mul": [int(step.varies(eqn.invars[-1]))], "div": [0], "select_n": places[1:]}.get(name, ())
+
+
+def _is_shared_join(step: Step, eqn: Equation) -> bool:
+    """XLA would repeat such a join within each product that reads it, and keep its parts in memory beside it."""
+    readers = (other for other in step.eqns if eqn.outvars[0] in variables(other.invars))
+    return eqn.primitive.name == "concatenate" and len(list(readers)) > 1
 
 
 def _without_output_type(eqn: Equation) -> Equation:
