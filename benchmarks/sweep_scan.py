@@ -51,7 +51,8 @@ KINDS = ("reset_gru", "norm_lstm", "diagonal")
 SWEEP = [
     *grid(KINDS, (1, 4, 8, 16), (32,), (256,)),  # Short loops.
     *grid(KINDS, (4, 8, 16), (32,), (256,), training=False),
-    *grid(KINDS, (16, 32, 128), (32,), (64,), unroll=16),
+    *grid(KINDS, (32, 128), (32,), (64,), unroll=16),
+    *grid(("reset_gru", "diagonal"), (16,), (32,), (64,), unroll=16),  # XLA takes minutes on each copy of norm_lstm.
     *grid(KINDS, (32, 128), (32,), (64,), training=False, unroll=16),
     *grid(KINDS, (64,), (1, 256, 1024, 4096), (32, 256)),  # From one row to huge batches.
     *grid(KINDS, (16,), (16384, 65536), (16, 128)),
