@@ -36,6 +36,8 @@ class Point(NamedTuple):
     @property
     def copies(self) -> int:
         """The calls in one program. The time to launch it would hide a small problem's."""
+        if self.unroll > 1 and self.shape.cell == "norm_lstm":  # XLA takes minutes to compile each copy.
+            return 1
         return measure.COPIES if self.shape.steps <= 16 and self.shape.batch <= 1024 else 1
 
 
@@ -51,8 +53,7 @@ KINDS = ("reset_gru", "norm_lstm", "diagonal")
 SWEEP = [
     *grid(KINDS, (1, 4, 8, 16), (32,), (256,)),  # Short loops.
     *grid(KINDS, (4, 8, 16), (32,), (256,), training=False),
-    *grid(KINDS, (32, 128), (32,), (64,), unroll=16),
-    *grid(("reset_gru", "diagonal"), (16,), (32,), (64,), unroll=16),  # XLA takes minutes on each copy of norm_lstm.
+    *grid(KINDS, (16, 32, 128), (32,), (64,), unroll=16),
     *grid(KINDS, (32, 128), (32,), (64,), training=False, unroll=16),
     *grid(KINDS, (64,), (1, 256, 1024, 4096), (32, 256)),  # From one row to huge batches.
     *grid(KINDS, (16,), (16384, 65536), (16, 128)),

@@ -218,7 +218,7 @@ def check(problem, implementation="fused"):
         try:
             actual, exact = jit(partial(run, partial(jc.scan, implementation=implementation)))(floats)
         except NotImplementedError as error:
-            reason = problem.obstacle or (problem.units > 72 and problem.has_products and "is too large")
+            reason = problem.obstacle or (problem.units > 72 and problem.has_products and "do not fit")
             assert reason, f"{problem}: {error}"
             assert reason in str(error) and "random_scan.py:" in str(error), f"{problem}: {error}"
             return False
