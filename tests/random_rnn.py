@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import oracle_rnn
 import pytest
-from support import CUDNN, assert_close
+from support import CUDNN, assert_close, needs_ampere
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2}
-needs_ampere = pytest.mark.capability(8, 0)
 FUSED = pytest.param("fused", marks=[pytest.mark.gpu, needs_ampere])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 FUSED, CUDNN = (pytest.param(name, marks=pytest.mark.gpu) for name in ("fused", "cudnn"))
+needs_ampere = pytest.mark.capability(8, 0)
 
 
 def implementations(*names):

@@ -14,9 +14,9 @@ import pytest
 from jax.experimental import checkify
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from random_rnn import FUSED, Case, apply, implementations, needs_ampere
+from random_rnn import FUSED, Case, apply, implementations
 from stand_in import LAUNCHES, cpu_as_gpu, quick_compiles
-from support import CUDNN, assert_close, kernels_in, lower_for_cuda
+from support import CUDNN, assert_close, kernels_in, lower_for_cuda, needs_ampere
 
 import jax_cudnn as jc
 

@@ -6,8 +6,8 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from random_rnn import CELLS, Case, implementations, needs_ampere
-from support import bits, kernels_in, lower_for_cuda, relative_error
+from random_rnn import CELLS, Case, implementations
+from support import bits, kernels_in, lower_for_cuda, needs_ampere, relative_error
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda

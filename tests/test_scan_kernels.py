@@ -13,7 +13,7 @@ from cells import CELLS
 from gpus import GPUS
 from jax import lax
 from scan_machines import jit, kernels
-from support import assert_close, bits
+from support import assert_close, bits, needs_ampere
 
 import jax_cudnn as jc
 from jax_cudnn._core import extension
@@ -21,7 +21,6 @@ from jax_cudnn._scan import pointwise
 
 ON_GPU = extension.gpu() is not None
 pytestmark = pytest.mark.gpu if ON_GPU else simulator.needs_compiler
-has_products = pytest.mark.capability(8, 0)
 fused = partial(jc.scan, implementation="fused")
 
 SMALL = dataclasses.replace(GPUS["A100"], name="a small GPU", multiprocessors=3)  # It runs teams in waves.
@@ -49,7 +48,7 @@ def cell_sizes():
     return [(name, DTYPES[i // 3], 72, RECORDS[i % 3]) for i, name in enumerate(CELLS)]
 
 
-@has_products
+@needs_ampere
 @pytest.mark.parametrize("name, dtype, width, record", cell_sizes(), ids=lambda value: getattr(value, "name", value))
 def test_cells(rng, name, dtype, width, record):
     normal = lambda *shape, scale=1: (scale * rng.normal(size=shape)).astype(jnp.dtype(dtype))
@@ -72,7 +71,7 @@ def test_cells(rng, name, dtype, width, record):
     assert_close(actual, in_float64(partial(train, lax.scan), params, x), TOLERANCES[dtype])
 
 
-@has_products
+@needs_ampere
 @pytest.mark.parametrize("seed", range(100, 160 if ON_GPU else 106))
 def test_random_steps(seed):
     problem = random_scan.draw_problem(seed, largest=72)
@@ -132,7 +131,7 @@ def test_pointwise_operations_at_special_values(dtype):
         assert ours.dtype.kind not in "iu" or (np.asarray(ours) == np.asarray(theirs)).all(), name
 
 
-@has_products
+@needs_ampere
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_nan_and_infinity_go_where_they_do_in_lax_scan(rng, dtype):
     """They reach their own row's maximum and their own head's product, and nothing else."""
@@ -153,7 +152,7 @@ def test_nan_and_infinity_go_where_they_do_in_lax_scan(rng, dtype):
     assert np.isfinite(actual[0][0][1, 1:]).all() and np.isnan(actual[0][0][1, 0]).all()
 
 
-@has_products
+@needs_ampere
 @pytest.mark.parametrize("heads, size, record", [(3, 32, RECORDS[1]), (2, 64, RECORDS[0])], ids=["A100", "H100"])
 def test_heads_that_fill_whole_blocks_stay_apart(rng, heads, size, record):
     w, x = (rng.normal(size=shape).astype("f") / 8 for shape in [(heads, size, size), (3, 9, heads, size)])
