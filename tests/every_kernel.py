@@ -46,6 +46,13 @@ def scan(dtype):
         if cell is cells.diagonal or cuda.target().capability >= (8, 0):
             params, init, step = cell(normal, 5, width)
             yield partial(both_passes, init, step), (params, normal(3, 9, 5), rng.random((3, 9)) < 0.3)
+    for width in (200, 5001):
+        yield _centred, (normal(3, 2, width),)
+
+
+def _centred(x):
+    """Messages with no product, which a T4 takes too."""
+    return jc.scan(lambda h, x: (x + h - h.mean(1, keepdims=True), h), x[0], x, implementation="fused")
 
 
 def rnn(dtype):

@@ -46,7 +46,7 @@ def launches(installed):
 @pytest.mark.parametrize("operation", every_kernel.OPERATIONS)
 @pytest.mark.parametrize("name", GPUS)
 def test_kernels_compile_and_fit(launches, name, operation):
-    """The GPUs take turns with the dtypes, and each compiles every third problem."""
+    """The GPUs take turns with the dtypes, and each compiles every third problem; the oldest, all."""
     gpu, turn = GPUS[name], list(GPUS).index(name)
     if 10 * gpu.capability[0] + gpu.capability[1] not in nvrtc.load().architectures:
         pytest.skip(f"{nvrtc.load()} is older than this GPU")
@@ -54,7 +54,7 @@ def test_kernels_compile_and_fit(launches, name, operation):
         pytest.skip("the recurrent kernels need capability 8.0")
     with planning_for(gpu):
         problems = list(every_kernel.OPERATIONS[operation](DTYPES[turn // 3]))
-        for fn, args in problems[turn % 3 :: 3] or problems:
+        for fn, args in problems[turn % 3 :: 3] if turn else problems:
             lower_for_cuda(fn, *args)
     assert launches
     for kernel, grid, report in launches:

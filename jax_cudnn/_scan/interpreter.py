@@ -82,4 +82,4 @@ def _product(node: Product, factors: Sequence[Array], matrices: Sequence[Array])
         own = jnp.where(node.heads.reshape(1, -1) == head, joined, 0)
         return jnp.where(node.wanted[None] == head, jnp.dot(own, matrix, preferred_element_type=dtype), result)
 
-    return functools.reduce(with_head, range(node.wanted.max() + 1), jnp.zeros(factors[0].shape, dtype))
+    return functools.reduce(with_head, range(node.head_count), jnp.zeros(factors[0].shape, dtype))

@@ -1,5 +1,6 @@
 """The parts of a jaxpr, as this compiler uses them. JAX's own annotations leave out shapes and types."""
 
+import collections
 import os
 import site
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,11 @@ def is_variable(atom: Atom) -> bool:
 
 def variables(atoms: Iterable[Atom]) -> list[Atom]:
     return list(filter(is_variable, atoms))
+
+
+def reads(eqns: Iterable[Equation]) -> collections.Counter[Atom]:
+    """How often each variable is an operand."""
+    return collections.Counter(var for eqn in eqns for var in variables(eqn.invars))
 
 
 def value_of(atom: Any, values: dict[Atom, Any]) -> Any:

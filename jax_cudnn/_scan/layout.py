@@ -4,7 +4,6 @@ Elements that meet in a pointwise operation should share a unit, as an LSTM's fo
 step slices them out of a product.
 """
 
-import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from scipy import sparse
 
 from jax_cudnn._scan import moves, pointwise
 from jax_cudnn._scan.cycles import Cycle
-from jax_cudnn._scan.jaxprs import Atom
+from jax_cudnn._scan.jaxprs import Atom, reads
 from jax_cudnn._scan.rows import Rows
 
 _WIDEST_WITH_PRODUCTS, _WIDEST_CLUSTER = 1024, 4096  # In units. Past that, each unit holds several elements.
@@ -52,7 +51,7 @@ def candidates(cycle: Cycle, rows: Rows) -> list[Layout]:
     apart = {var: np.arange(rows.values[var].size) for var in order}
     widest = lambda units, among: int(max(units[var].max() for var in among)) + 1
     # A shift would double the work before it, and a running sum has many.
-    readers = collections.Counter(atom for eqn in cycle.eqns for atom in eqn.invars if atom in cycle)
+    readers = reads(cycle.eqns)
     choices = [Layout(widest(apart, carries), apart, tuple(var for var in order[len(carries) :] if readers[var] > 1))]
     choices += [Layout(widest(together, among), together) for among in (order, carries)]
     if widest(together, carries) < widest(apart, carries):  # Elements that shift along a row all meet in the end.

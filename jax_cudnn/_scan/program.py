@@ -78,6 +78,10 @@ class Product(Node):
     wanted: np.ndarray
     factor_dtype: np.dtype
 
+    @property
+    def head_count(self) -> int:
+        return int(self.wanted.max()) + 1
+
 
 class Store(NamedTuple):
     """Writes a node in every step, or adds it to a total."""

@@ -170,7 +170,7 @@ class GatherProduct(Multiplication):
 
     @property
     def has_heads(self) -> bool:
-        return bool(self.nodes[0].wanted.max() > 0)
+        return self.nodes[0].head_count > 1
 
     @property
     def passes(self) -> int:
@@ -201,7 +201,7 @@ class GatherProduct(Multiplication):
         """Without heads, the kernel has no list, and reads from the first chunk on."""
         if not self.has_heads:
             return [np.arange(np.flatnonzero(self._heads_in_chunks.max(1) >= 0)[-1] + 1)]
-        return [np.flatnonzero((self._heads_in_chunks == h).any(1)) for h in range(self.nodes[0].wanted.max() + 1)]
+        return [np.flatnonzero((self._heads_in_chunks == h).any(1)) for h in range(self.nodes[0].head_count)]
 
     @property
     def chunks(self) -> int:
@@ -249,7 +249,7 @@ class ScatterProduct(Multiplication):
     @functools.cached_property
     def span(self) -> int:
         """The blocks of one head, which trade only with each other."""
-        return self.team.blocks // (int(self.nodes[0].wanted.max()) + 1)
+        return self.team.blocks // self.nodes[0].head_count
 
     @property
     def _chunks(self) -> int:
@@ -289,7 +289,7 @@ def of(program: Program, team: Team) -> list[Stage]:
     alike: dict[tuple, list] = {}
     for node in program.of_kind(Reduce | Product):
         if isinstance(node, Product):
-            wanted = node.wanted.tobytes() if node.wanted.max() > 0 else None
+            wanted = node.wanted.tobytes() if node.head_count > 1 else None
             alike.setdefault((node.operands, node.factor_dtype, node.heads.tobytes(), wanted), []).append(node)
         else:
             alike.setdefault((node.level,), []).append(node)
@@ -307,7 +307,7 @@ def _kind(team: Team, nodes: Sequence[Node]) -> type[Stage]:
 
 def _has_blocks_for_each_head(team: Team, product: Product) -> bool:
     """Whether the heads' factors and results lie in order, in equal runs of whole blocks."""
-    span, left_over = divmod(team.blocks, int(product.wanted.max()) + 1)
+    span, left_over = divmod(team.blocks, product.head_count)
     if left_over:
         return False
     head_of_unit = np.arange(team.width) // (span * team.units)

@@ -56,7 +56,6 @@ inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes, int r
 }
 inline void cp_async_commit_group() { CommitCopies(); }
 inline void cp_async_wait_group(int pending) { AwaitCopies(pending); }
-inline void cp_async_wait_all() { CommitCopies(), AwaitCopies(0); }
 
 // Clusters. Others may run right after a signal, so that one given too early shows.
 inline void barrier_cluster_arrive() { ArriveInCluster(), Yield(); }

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that run beside the thread (cp.async). They need capability 8.0.
+// Copies from global to shared memory that run beside the thread (cp.async). Below capability 8.0 they end at once.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -7,7 +7,9 @@ namespace jax_cudnn {
 
 __device__ inline uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts to copy a value of 4, 8 or 16 bytes.
+#if __CUDA_ARCH__ >= 800
+
+// Starts to copy a value of 4, 8 or 16 bytes. One of 16 passes by the L1 cache, so it sees what other blocks wrote.
 template <typename T>
 __device__ void StartCopy(T& to, const T* from) {
   if constexpr (sizeof(T) == 16) {
@@ -26,5 +28,17 @@ template <int kPending>
 __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending));
 }
+
+#else
+
+template <typename T>
+__device__ void StartCopy(T& to, const T* from) {
+  to = __ldcg(from);
+}
+__device__ inline void CommitCopies() {}
+template <int kPending>
+__device__ void AwaitCopies() {}
+
+#endif
 
 }  // namespace jax_cudnn

@@ -6,6 +6,7 @@
 // so has read n. The inbox beyond `bytes` stays zero.
 #pragma once
 
+#include "_cuda/kernels/async_copy.cuh"
 #include "_cuda/kernels/cluster.cuh"
 
 namespace jax_cudnn::team {
@@ -119,15 +120,16 @@ class GridExchange {
     __syncthreads();
     for (int tile = 0; tile < kTiles; ++tile) {
       const char* source = Place(n, tile, own_);
-      const uint32_t target = __cvta_generic_to_shared(Inbox(n, tile));
+      char* target = inbox_ + tile * kInboxBytes;
 #pragma unroll
       for (int first = 0; first < kCapacity; first += kThreads * 16) {
-        if (const int at = first + threadIdx.x * 16; at < bytes_) {  // .cg passes by the L1 cache, which is stale.
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + at), "l"(source + at) : "memory");
+        if (const int at = first + threadIdx.x * 16; at < bytes_) {
+          StartCopy(*reinterpret_cast<uint4*>(target + at), reinterpret_cast<const uint4*>(source + at));
         }
       }
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    CommitCopies();
+    AwaitCopies<0>();
     __syncthreads();
   }
 

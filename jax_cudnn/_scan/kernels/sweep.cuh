@@ -93,26 +93,16 @@ struct Ring {
   __device__ void Fetch(const Cell<S>& cell, int n, int stream, const void* array, int64_t index) {
     const uint32_t* from = static_cast<const uint32_t*>(array) + uint64_t(index) / (4 / sizeof(T));
     uint32_t& to = words[unsigned(n) % kAhead][stream][cell.in_block];
-#if __CUDA_ARCH__ >= 800
     if (cell.Exists()) StartCopy(to, from);
-#else
-    if (cell.Exists()) to = *from;
-#endif
   }
 
   // Ends one step's fetches.
-  __device__ static void Commit() {
-#if __CUDA_ARCH__ >= 800
-    CommitCopies();
-#endif
-  }
+  __device__ static void Commit() { CommitCopies(); }
 
   // Waits for the oldest step that is in flight.
   __device__ static void Await() {
-#if __CUDA_ARCH__ >= 800
     AwaitCopies<kAhead - 1>();
     asm volatile("" ::: "memory");
-#endif
   }
 
   template <typename T>
