@@ -258,6 +258,16 @@ def test_a_total_of_differences_does_not_cancel(rng, name):
     assert_close(total, (a.astype("d") - b).sum((0, 2)), 1e-5)
 
 
+@pytest.mark.parametrize("weights_of", [jnp.sqrt, lambda w: jnp.exp(jnp.log(w) / 2)], ids=["sqrt", "log"])
+def test_an_infinite_slope_gives_a_weight_the_gradient_that_lax_scan_does(rng, weights_of):
+    w, x = rng.uniform(0.01, 0.1, (H, H)).astype("f"), rng.normal(size=(30, B, H)).astype("f")
+    w[1, 2] = 0
+    loss = lambda scan, w: scan(lambda h, x: (jnp.tanh(h @ weights_of(w) + x),) * 2, x[0], x)[1].sum()
+    actual, expected = (jax.jit(jax.grad(partial(loss, scan)))(w) for scan in (fused, lax.scan))
+    assert np.isnan(expected).sum() == 1
+    np.testing.assert_allclose(actual, expected, rtol=1e-3)
+
+
 def test_stacked_layers_in_one_step_run_one_after_another(x64, rng):
     def run(scan, w, h, x):
         def step(carry, x):

@@ -14,6 +14,7 @@ from jax_cudnn._scan.step import Step
 
 # `add_any` joins derivatives. The user's own `add` and `sub` are left out, since the totals of their terms may cancel.
 _LINEAR = {"add_any", "neg", "reduce_sum", "psum_invariant", "convert_element_type"}
+_BOUNDLESS = {"mul": jnp.inf, "div": 0}  # The scale at which each makes infinities.
 
 
 class Timeline:
@@ -64,6 +65,10 @@ class Timeline:
         linear = _linear_operands(self.step, eqn)
         widened = lambda fixed: self.get(fixed).astype(dtype if _is_float(fixed) else fixed.aval.dtype)
         operands = [self.total(operand) if i in linear else widened(operand) for i, operand in enumerate(eqn.invars)]
+        if eqn.primitive.name in _BOUNDLESS and self.length > 1:
+            # Infinite terms add up to NaN, unless all have one sign. Their total no longer shows that.
+            scale = operands[1 - linear[0]]
+            operands[1 - linear[0]] = jnp.where(abs(scale) == _BOUNDLESS[eqn.primitive.name], jnp.nan, scale)
         return bind(_without_output_type(eqn), operands)[eqn.outvars.index(atom)]
 
 
