@@ -189,7 +189,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   char* const stages = shared + gap;
   const Barrier full{uint32_t(__cvta_generic_to_shared(barriers))}, empty = full[S::kStages];
   Ring<S> ring{full, empty, start + gap};
-  if (threadIdx.x < S::kStages) full[threadIdx.x].Init(1), empty[threadIdx.x].Init(2 * kWarps);
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < S::kStages; ++stage) full[stage].Init(1), empty[stage].Init(2 * kWarps);
+  }
   SyncCluster();
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first = blockIdx.x / 2, clusters = gridDim.x / 2;

@@ -19,7 +19,8 @@ struct Barrier {
 
   __device__ Barrier operator[](int i) const { return {address + i * uint32_t{sizeof(uint64_t)}}; }
 
-  // Other blocks may use it after the next SyncCluster.
+  // Other blocks may use it after the next SyncCluster. The compiler must see that the address is the same in all
+  // lanes. Otherwise racecheck has the idle lanes write too, wherever their registers point.
   __device__ void Init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(address),
                  "r"(arrivals)

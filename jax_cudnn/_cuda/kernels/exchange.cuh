@@ -39,9 +39,10 @@ class ClusterExchange {
   __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
       : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
     __shared__ uint64_t barriers[2];
-    barriers_.address = Pin(__cvta_generic_to_shared(barriers));
+    const Barrier own{SharedAddress(barriers)};
+    barriers_.address = Pin(own.address);
     ZeroShared(inbox, kInboxBytes);
-    if (threadIdx.x < 2) barriers_[threadIdx.x].Init(1);
+    if (threadIdx.x == 0) own[0].Init(1), own[1].Init(1);
     SyncCluster();
   }
   // No block may leave while another can still write to it.
