@@ -9,7 +9,8 @@ from jax_cudnn._cuda.launch import Grid
 from jax_cudnn._cuda.parameters import Output
 
 THREADS, WARPS, TILE_ROWS = 256, 8, 8
-COUNTER_BYTES = 128
+CHUNK_BYTES, COUNTER_BYTES = 64, 128
+FACTOR_BUFFERS, TERM_BUFFERS = 4, 2  # As in `kernels/polling.cuh`.
 BARRIER_BYTES = 16  # The static shared memory of one exchange within a cluster.
 
 Link = Literal["None", "Block", "Cluster", "Grid"]

@@ -6,20 +6,19 @@ One part is x's and one h's, so each matrix has a gate of zeros. Its product, Na
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import rule, teams, xla
+from jax_cudnn._rnn import choice, rule, teams, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.sweep import Arrays, Sweep
 from jax_cudnn._rnn.weights import CellWeights
 
 _ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra ones.
@@ -28,11 +27,13 @@ _ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra one
 def _declines(problem: Problem) -> str | None:
     if problem.dtype == jnp.float64:
         return "it takes float16, bfloat16 and float32, not float64"
-    if problem.dtype == jnp.float32 and not checks.allows_tf32(problem.precision):
-        return f"it multiplies float32 as TF32, which precision={problem.precision} rules out"
-    if problem.projection is not None:
-        return "it has no projection (w_hr)"
-    return teams.obstacle(problem)
+    if problem.steps > teams.MAX_STEPS:
+        return f"it takes at most {teams.MAX_STEPS} steps, not {problem.steps}"
+    if problem.batch > teams.MAX_ROWS:
+        return f"it takes at most {teams.MAX_ROWS} rows, not {problem.batch}"
+    if (capability := cuda.target().capability) < (8, 0):
+        return "it needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
+    return None
 
 
 def _pad(array: Array, axis: int, extra: int) -> Array:
@@ -59,24 +60,45 @@ def _layer(
     problem: Problem, weights: Any, x: Array, state: State, lengths: Array, clear: Array | None
 ) -> tuple[Array, State]:
     extra = -problem.hidden % _ALIGNMENT
-    weights = CellWeights(*weights[:2], *(b.astype(jnp.float32) for b in weights[2:4]))
+    w_hr, weights = weights.w_hr, CellWeights(*weights[:2], *(b.astype(jnp.float32) for b in weights[2:4]))
     w_ih, w_hh, b_ih, b_hh = (_merge_gates(_interleave(problem, w, gap)) for w, gap in zip(weights, (3, 2, 3, 2)))
-    projections = jnp.einsum("bti,dni->btdn", x, w_ih, precision=problem.precision)
+    einsum = partial(jnp.einsum, precision=problem.precision)
+    projections = einsum("bti,dni->btdn", x, w_ih)
+    if w_hr is None:
+        w_hh = _pad(w_hh, -1, extra)
+    else:
+        # The sweep's state is h before its projection. The given h has no such form, so it comes in with x.
+        enters = _is_first(problem, x.shape[1], lengths)
+        enters = enters if clear is None else enters & ~clear
+        from_h = einsum("bdp,dnp->bdn", state[0].astype(x.dtype), w_hh)
+        projections = projections + jnp.where(enters[..., None], from_h[:, None], 0)
+        state = jnp.zeros_like(state[1]), state[1]
+    serial = w_hh, b_ih + b_hh, None if w_hr is None else _pad(w_hr, -1, extra)
     state = tuple(_pad(s, -1, extra) for s in state)
-    sweep = _SWEEPS[problem.cell.operation]
-    y, state = sweep(problem, (_pad(w_hh, -1, extra), b_ih + b_hh), (projections, state), (lengths, clear))
-    y = y[..., : problem.hidden].reshape(*x.shape[:2], -1)
-    return y, tuple(s[..., : problem.hidden] for s in state)
+    y, state = _SWEEPS[problem.cell.operation](problem, serial, (projections, state), (lengths, clear))
+    y, state = y[..., : problem.hidden], tuple(s[..., : problem.hidden] for s in state)
+    if w_hr is not None:
+        y = einsum("btdh,dph->btdp", y, w_hr)
+        y = jnp.where((jnp.arange(x.shape[1])[None] < lengths[:, None])[..., None, None], y, 0) if problem.ragged else y
+        state = xla.product(problem, state[0], w_hr, "bdh,dph->bdp"), state[1]
+    return y.reshape(*x.shape[:2], -1), state
 
 
-# The serial part: weights are (w_hh [D, H*gates, H], bias [D, H*gates]), inputs are (projections [B, T, D, H*gates],
-# state), indices are (lengths, clear), and outputs are (y [B, T, D, H], state).
+def _is_first(problem: Problem, steps: int, lengths: Array) -> Array:
+    """`[B, T, D]`: where each direction starts."""
+    starts = jnp.stack([lengths - 1 if reverse else jnp.zeros_like(lengths) for reverse in problem.reverses], -1)
+    return jnp.arange(steps)[None, :, None] == starts[:, None]
+
+
+# The serial part: weights are (w_hh [D, H*gates, P], bias [D, H*gates], w_hr [D, P, H] or None), inputs are
+# (projections [B, T, D, H*gates], state), indices are (lengths, clear), and outputs are (y [B, T, D, H], state).
 
 
 def _reference(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[Array, State]:
     def advance(own: Any, projection: Array, state: State) -> State:
-        w_hh, bias = own
-        from_x, from_h = projection.astype(bias.dtype), xla.product(problem, state[0], w_hh)
+        w_hh, bias, w_hr = own
+        h = state[0] if w_hr is None else xla.product(problem, state[0], w_hr)
+        from_x, from_h = projection.astype(bias.dtype), xla.product(problem, h, w_hh)
         if problem.cell.splits_last_gate:  # x's gate of zeros still has a gradient, from which w_hh's is made.
             gate = jnp.arange(len(bias))[None] % 4
             from_x, from_h = jnp.where((gate == 3) & jnp.isnan(from_x), 0, from_x), jnp.where(gate == 2, 0, from_h)
@@ -99,40 +121,6 @@ def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[
     return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if problem.cell.is_gated else None)
 
 
-class _Arrays(NamedTuple):
-    """The arrays of `Sweep`, in kernels/sweep.cuh, which gives their shapes."""
-
-    lengths: Array
-    clear: Array | None
-    weights: Array
-    bias: Array | None
-    input: Array
-    output: cuda.Output
-    slopes: Array | cuda.Output | None
-    carries: Array | cuda.Output | None
-    h0: Array
-    c0: Array | None
-    h1: cuda.Output
-    c1: cuda.Output | None
-
-
-def _launch(problem: Problem, arrays: _Arrays, backward: bool) -> dict[Any, Any]:
-    groups, batch, directions, hidden = arrays.h0.shape
-    plan = teams.plan(problem, groups, batch, backward)
-    sweep = {
-        "groups": groups,
-        "batch": batch,
-        "steps": arrays.input.shape[2],
-        "directions": directions,
-        "hidden": hidden,
-        "cell": problem.cell.in_kernels,
-        "reverse": problem.reverses == (True,),
-        "clip": np.float32(problem.cell_clip or np.inf),
-        **arrays._asdict(),
-    }
-    return cuda.launch(plan.variant.header, plan.variant.kernel, plan.grid, sweep, plan.teams)
-
-
 def _like(array: Any, over: Array | None = None) -> Any:
     return None if array is None else cuda.Output(array.shape, array.dtype, over)
 
@@ -141,20 +129,15 @@ def _words(indices: Any) -> list[Any]:
     return [None if a is None else a.astype(jnp.int32) for a in indices]
 
 
-def _four_gates(problem: Problem, w: Array) -> Array:
-    """Turns `[G, D, H*gates, ...]` into `[G, D, H*4, ...]`: a plain RNN's other three gates are zero."""
-    return w if problem.cell.is_gated else _pad(w[:, :, :, None], 3, 3).reshape(*w.shape[:2], -1, *w.shape[3:])
-
-
 def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bool) -> tuple[Any, Any]:
     (projections, state), (lengths, clear) = inputs, _words(indices)
     (y, _), (slopes, carries) = _shapes(problem, weights, inputs, indices)
-    w_hh, bias = (_four_gates(problem, w) for w in weights)
+    w_hh, bias, w_hr = weights
     h, c = state[0], (*state, None)[1]
-    arrays = _Arrays(
+    arrays = Arrays(
         lengths=lengths,
         clear=clear,
-        weights=w_hh,
+        weights=None,
         bias=bias,
         input=projections,
         output=_like(y),
@@ -165,7 +148,7 @@ def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bo
         h1=_like(h),
         c1=_like(c),
     )
-    out = _launch(problem, arrays, backward=False)
+    out = choice.best(Sweep(problem, *h.shape[:2], backward=False)).launch(arrays, w_hh, w_hr)
     final = (out[arrays.h1], out[arrays.c1])[: len(state)]
     return (out[arrays.output], final), (out[arrays.slopes], out[arrays.carries])
 
@@ -173,10 +156,10 @@ def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bo
 def _backward(problem: Problem, weights: Any, inputs: Any, indices: Any, residuals: Any, cotangents: Any) -> Any:
     (dy, d_state), (slopes, carries), (lengths, clear) = cotangents, residuals, _words(indices)
     dh, dc = d_state[0], (*d_state, None)[1]
-    arrays = _Arrays(
+    arrays = Arrays(
         lengths=lengths,
         clear=clear,
-        weights=_four_gates(problem, weights[0]).swapaxes(2, 3),
+        weights=None,
         bias=None,
         input=dy,
         output=_like(slopes, over=slopes),
@@ -187,7 +170,7 @@ def _backward(problem: Problem, weights: Any, inputs: Any, indices: Any, residua
         h1=_like(dh),
         c1=_like(dc),
     )
-    out = _launch(problem, arrays, backward=True)
+    out = choice.best(Sweep(problem, *dh.shape[:2], backward=True)).launch(arrays, weights[0], weights[2])
     return None, (out[arrays.output], (out[arrays.h1], out[arrays.c1])[: len(d_state)])
 
 
@@ -204,8 +187,9 @@ def _weight_gradient(problem: Problem, weights: Any, inputs: Any, indices: Any, 
     h = jnp.stack([entering(d, reverse) for d, reverse in enumerate(problem.reverses)], 2)
     h = h if clear is None else jnp.where(clear[..., None], 0, h)
 
-    def gates(w_hh: Array, bias: Array) -> Array:
-        from_h = jnp.einsum("btdk,dnk->btdn", h, w_hh, precision=problem.precision)
+    def gates(w_hh: Array, bias: Array, w_hr: Array | None) -> Array:
+        projected = h if w_hr is None else jnp.einsum("btdh,dph->btdp", h, w_hr, precision=problem.precision)
+        from_h = jnp.einsum("btdk,dnk->btdn", projected, w_hh, precision=problem.precision)
         return (from_h.astype(bias.dtype) + bias[None, None]).astype(y.dtype)
 
     return jax.vjp(gates, *weights)[1](d_inputs[0])

@@ -6,12 +6,15 @@ A team of blocks serves a few tiles of rows for the whole sequence, as kernels/s
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div, team
-from jax_cudnn._cuda.team import BARRIER_BYTES, COUNTER_BYTES, THREADS, TILE_ROWS
+from jax_cudnn._cuda.team import BARRIER_BYTES, COUNTER_BYTES, FACTOR_BUFFERS, TERM_BUFFERS, THREADS, TILE_ROWS
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.sweep import Arrays, Sweep
 
 MAX_HIDDEN = 1024
 MAX_STEPS = 2**24
@@ -37,6 +40,7 @@ class Variant:
     """
 
     dtype: np.dtype
+    element: str
     backward: bool
     depth: int
     tiles: int
@@ -48,7 +52,7 @@ class Variant:
 
     @property
     def kernel(self) -> str:
-        shape = cuda.ctype(self.dtype), self.depth, self.units, self.tiles, self.ahead, str(self.clustered).lower()
+        shape = self.element, self.depth, self.units, self.tiles, self.ahead, str(self.clustered).lower()
         resources = THREADS, self.launch_bound, self.shared_bytes, self.part_bytes, COUNTER_BYTES
         arguments = (", ".join(map(str, values)) for values in (shape, resources))
         name = "BackwardSweep" if self.backward else "ForwardSweep"
@@ -99,9 +103,24 @@ class Variant:
 class Plan(NamedTuple):
     """A sweep's launch."""
 
+    sweep: Sweep
     variant: Variant
     grid: cuda.Grid  # A team's blocks lie along x, and the teams along y.
     teams: dict[str, Any]  # `Teams`, in _cuda/kernels/exchange.cuh.
+
+    def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
+        weights, bias = self.sweep.matrix(w_hh, w_hr), arrays.bias
+        if not self.sweep.problem.cell.is_gated:
+            weights = _four_gates(weights, 3 if self.sweep.backward else 2)
+            bias = None if bias is None else _four_gates(bias, 2)
+        parameters = self.sweep.parameters(arrays._replace(weights=weights, bias=bias))
+        return cuda.launch(self.variant.header, self.variant.kernel, self.grid, parameters, self.teams)
+
+
+def _four_gates(array: Array, axis: int) -> Array:
+    """These kernels give a plain RNN three more gates, of zeros."""
+    stacked = jnp.stack([array, *[jnp.zeros_like(array)] * 3], axis + 1)
+    return stacked.reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
 
 
 def team_size(problem: Problem) -> int:
@@ -115,7 +134,7 @@ def _variants(problem: Problem, backward: bool) -> list[Variant]:
 
     def fitting(depths: tuple[int, ...], tiles: int, clustered: bool) -> list[Variant]:
         """The shallowest that takes H, if there is one and the GPU holds a team of it."""
-        deep = [Variant(problem.dtype, backward, d, tiles, clustered) for d in depths if d >= problem.hidden]
+        deep = [Variant(problem.dtype, Sweep(problem, 1, 1, backward).element, backward, d, tiles, clustered) for d in depths if d >= problem.hidden]
         return [variant for variant in deep[:1] if variant.resident_blocks(gpu) >= blocks]
 
     # A cluster's step costs as much again for each tile, so it serves only one.
@@ -150,12 +169,13 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def plan(problem: Problem, groups: int, batch: int, backward: bool) -> Plan:
-    """The quickest launch for `groups` sets of weights with `batch` rows each, of a problem with no obstacle."""
+def plan(sweep: Sweep) -> Plan:
+    """The quickest launch of a sweep with no obstacle."""
+    problem, backward = sweep.problem, sweep.backward
     gpu, blocks = cuda.target(), team_size(problem)
 
     def count(variant: Variant) -> int:
-        return groups * len(problem.reverses) * ceil_div(batch, variant.tiles * TILE_ROWS)
+        return sweep.weight_sets * ceil_div(sweep.batch, variant.tiles * TILE_ROWS)
 
     def wave(variant: Variant) -> int:
         return min(count(variant), variant.resident_blocks(gpu) // blocks)
@@ -165,4 +185,7 @@ def plan(problem: Problem, groups: int, batch: int, backward: bool) -> Plan:
     grid = team.grid("Cluster" if best.clustered else "Grid", blocks, count(best), wave(best), best.shared_bytes)
     receivers = blocks if backward else 1  # Forward, all blocks read one message.
     counters, messages = team.mailboxes(grid, receivers, best.tiles, blocks * best.part_bytes)
-    return Plan(best, grid, {"first": cuda.WAVE_START, "counters": counters, "messages": messages})
+    if best.tiles == 1 and not best.clustered:
+        buffers = TERM_BUFFERS if backward else FACTOR_BUFFERS
+        counters, messages = None, cuda.Output((grid.wave, buffers, *messages.shape[2:]), np.uint8, zeroed=True)
+    return Plan(sweep, best, grid, {"first": cuda.WAVE_START, "counters": counters, "messages": messages})

@@ -84,5 +84,17 @@ void st_async_weak_shared_cluster_mbarrier_complete_tx_bytes_v4_b32(u32 to, T x,
 inline void ld_global_nc_b16(u16& d, const void* at) { d = *static_cast<const u16*>(at); }
 inline void red_release_gpu_global_add_u32(u32* at, u32 x) { *at += x, Yield(); }
 inline void ld_acquire_gpu_global_u32(u32& d, const u32* at) { d = Poll(at); }
+inline void fence_acq_rel_gpu() {}
+inline void StoreWord(char* at, u32 x) { *reinterpret_cast<u32*>(at) = x, Yield(); }  // Each arrives by itself.
+inline void LoadWord(u32& d, const char* at) { Yield(), d = *reinterpret_cast<const u32*>(at); }
+inline void st_relaxed_gpu_global_b32(char* at, u32 x) { StoreWord(at, x); }
+inline void st_relaxed_gpu_global_v2_b32(char* at, u32 x, u32 y) { StoreWord(at + 4, y), StoreWord(at, x); }
+inline void st_relaxed_gpu_global_v4_b32(char* at, u32 x, u32 y, u32 z, u32 w) {
+  st_relaxed_gpu_global_v2_b32(at, x, y), st_relaxed_gpu_global_v2_b32(at + 8, z, w);
+}
+inline void ld_relaxed_gpu_global_v2_b32(u32& x, u32& y, const char* at) { LoadWord(x, at), LoadWord(y, at + 4); }
+inline void ld_relaxed_gpu_global_v4_b32(u32& x, u32& y, u32& z, u32& w, const char* at) {
+  ld_relaxed_gpu_global_v2_b32(x, y, at), ld_relaxed_gpu_global_v2_b32(z, w, at + 8);
+}
 
 }  // namespace ptx

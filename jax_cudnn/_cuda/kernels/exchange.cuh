@@ -8,6 +8,7 @@
 
 #include "_cuda/kernels/async_copy.cuh"
 #include "_cuda/kernels/cluster.cuh"
+#include "_cuda/kernels/polling.cuh"
 
 namespace jax_cudnn::team {
 
@@ -144,6 +145,44 @@ class GridExchange {
   char *inbox_, *messages_;
   unsigned* counter_;
   int bytes_, receiver_bytes_, buffer_bytes_, own_;
+};
+
+// The same for one tile, with no counter. `Code` says what the message holds (polling.cuh).
+template <typename Code, int kCapacity>
+class PolledExchange {
+ public:
+  static constexpr int kInboxBytes = kCapacity;
+
+  __device__ PolledExchange(char* inbox, const Teams& teams, int bytes, bool same_for_all)
+      : inbox_(inbox), bytes_(bytes), own_(same_for_all ? 0 : blockIdx.x * bytes) {
+    const int buffer_bytes = bytes * (same_for_all ? 1 : gridDim.x);
+    mailbox_ = {teams.messages + size_t{Code::kBuffers} * buffer_bytes * blockIdx.y, buffer_bytes};
+    ZeroShared(inbox, kInboxBytes);
+  }
+
+  __device__ void Send(int n, int, int block, int offset, uint4 v) const {
+    if (block < gridDim.x) mailbox_.Send(n, block * bytes_ + offset, v);
+  }
+
+  template <int kCopies, int kMaxBlocks>
+  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
+    if (copy == 0) Send(n, tile, 0, offset, v);
+  }
+
+  __device__ void Publish(int) const { mailbox_.Publish(); }
+
+  // As in BlockExchange, threads must meet at a barrier between reading one message and sending the next.
+  __device__ void Receive(int n) const {
+    mailbox_.template ReceiveInto<kThreads, kCapacity>(inbox_, n, own_, bytes_);
+    __syncthreads();
+  }
+
+  __device__ const char* Inbox(int, int) const { return inbox_; }
+
+ private:
+  Mailbox<Code> mailbox_;
+  char* inbox_;
+  int bytes_, own_;
 };
 
 // A team is one block. Its threads must meet at a barrier between reading one message and sending the next.

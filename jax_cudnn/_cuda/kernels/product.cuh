@@ -21,6 +21,14 @@ __device__ int FactorOffset(int row, Index byte) {
   return (byte / kColumnBytes * kRows + row) * kColumnBytes + byte % kColumnBytes;
 }
 
+__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// What is left of four float32 when the tensor cores have read `high`.
+__device__ inline uint4 Remainder(uint4 v, uint4 high) {
+  auto less = [](uint32_t a, uint32_t b) { return __float_as_uint(__uint_as_float(a) - __uint_as_float(b)); };
+  return {less(v.x, high.x), less(v.y, high.y), less(v.z, high.z), less(v.w, high.w)};
+}
+
 // Where a lane finds its weights. Outside the matrix, they count as zeros.
 template <typename E>
 struct TwoOutputs {
@@ -39,10 +47,28 @@ class Fragment {
     second_ = {u.z, l.z, u.w, l.w};
   }
 
-  // Adds the product with 8 rows to two sums, whose chains of instructions then overlap.
-  __device__ void MultiplyAdd(uint4 rows, float4 (&sums)[2]) const {
-    Mma<E>(sums[0], first_, rows.x, rows.y);
-    Mma<E>(sums[1], second_, rows.z, rows.w);
+  // In shared memory, the halves of a block's fragments lie `threads` apart.
+  __device__ void Write(uint4* to, int threads) const { to[0] = first_, to[threads] = second_; }
+  __device__ void Read(const uint4* from, int threads) { first_ = from[0], second_ = from[threads]; }
+
+  // Adds the product with 8 rows to two sums, whose chains of instructions then overlap. `Total` joins them.
+  __device__ void MultiplyAdd(uint4 rows, float4& some, float4& others) const {
+    if constexpr (kIsSame<E, Single>) {
+      // Three products of TF32 parts are good to about 2^-21. The vote keeps the compiler from splitting the weights
+      // before the loop, for which there are no registers.
+      const uint32_t kept = __ballot_sync(~0u, true) << 13;
+      auto low_of = [&](uint4 w) { return Remainder(w, {w.x & kept, w.y & kept, w.z & kept, w.w & kept}); };
+      const uint4 high = RoundFactors<float>(rows), low = Remainder(rows, high);
+      Mma<float>(some, first_, high.x, high.y);
+      Mma<float>(others, first_, low.x, low.y);
+      Mma<float>(others, low_of(first_), high.x, high.y);
+      Mma<float>(some, second_, high.z, high.w);
+      Mma<float>(others, second_, low.z, low.w);
+      Mma<float>(others, low_of(second_), high.z, high.w);
+    } else {
+      Mma<E>(some, first_, rows.x, rows.y);
+      Mma<E>(others, second_, rows.z, rows.w);
+    }
   }
 
  private:
@@ -54,7 +80,12 @@ class Fragment {
   uint4 first_, second_;
 };
 
-__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+// The small terms of a split product are NaN where the large one is infinite.
+template <typename E>
+__device__ float4 Total(float4 some, float4 others) {
+  auto add = [](float a, float b) { return kIsSame<E, Single> && fabsf(a) == kInfinity ? a : a + b; };
+  return {add(some.x, others.x), add(some.y, others.y), add(some.z, others.z), add(some.w, others.w)};
+}
 
 // A warp's part of a matrix: kBands bands of 16 outputs, by kChunks chunks of depth.
 template <typename E, int kBands, int kChunks>
@@ -92,8 +123,8 @@ class WarpWeights {
       for (int band = 0; band < kBands; ++band) {
         float4 sums[2] = {};
 #pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) fragments_[band][chunk].MultiplyAdd(factors[chunk], sums);
-        take(band, sums[0] + sums[1]);
+        for (int chunk = 0; chunk < kChunks; ++chunk) fragments_[band][chunk].MultiplyAdd(factors[chunk], sums[0], sums[1]);
+        take(band, Total<E>(sums[0], sums[1]));
       }
     } else {
       float4 sums[kBands][2] = {};
@@ -101,15 +132,82 @@ class WarpWeights {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const uint4 factor = factor_of(chunk);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) fragments_[band][chunk].MultiplyAdd(factor, sums[band]);
+        for (int band = 0; band < kBands; ++band) fragments_[band][chunk].MultiplyAdd(factor, sums[band][0], sums[band][1]);
       }
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) take(band, sums[band][0] + sums[band][1]);
+      for (int band = 0; band < kBands; ++band) take(band, Total<E>(sums[band][0], sums[band][1]));
     }
   }
 
  private:
   Fragment<E> fragments_[kBands][kChunks];
+};
+
+// The same for many rows, and for more weights than registers hold: all but kHeld chunks are in shared memory. The two
+// kinds take turns, so that loads and products overlap.
+template <typename E, int kBands, int kChunks, int kHeld, int kThreads = 256>
+class BlockWeights {
+ public:
+  static constexpr int kSharedBytes = (kChunks - kHeld) * kBands * kThreads * sizeof(Fragment<E>);
+
+  __device__ explicit BlockWeights(char* shared) : shared_(reinterpret_cast<uint4*>(shared) + threadIdx.x) {}
+
+  __device__ void Load(const E* corner, int pitch) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        const int depth = (chunk * 4 + threadIdx.x % 4) * (16 / sizeof(E));
+        const E* upper = corner + (band * 16 + threadIdx.x % 32 / 4 * 2) * pitch + depth;
+        Fragment<E> fragment;
+        fragment.Load({upper, upper + pitch});
+        IsHeld(chunk) ? void(held_[HeldBefore(chunk)][band] = fragment) : fragment.Write(Place(chunk, band), kThreads);
+      }
+    }
+  }
+
+  // Calls `take(band, tile, sums)`, for factors that lie as FactorOffset<kRows> says.
+  template <int kRows>
+  __device__ void Multiply(const char* factors, auto take) const {
+    constexpr int kTiles = kRows / kTileRows, kChains = kIsSame<E, Single> || kBands * kTiles < 4 ? 2 : 1;
+    const uint4* own = reinterpret_cast<const uint4*>(factors) + threadIdx.x % 32;
+    float4 sums[kBands][kTiles][kChains] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Fragment<E> fragments[kBands];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        IsHeld(chunk) ? void(fragments[band] = held_[HeldBefore(chunk)][band])
+                      : fragments[band].Read(Place(chunk, band), kThreads);
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const uint4 rows = own[(chunk * kTiles + tile) * 32];
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          fragments[band].MultiplyAdd(rows, sums[band][tile][0], sums[band][tile][kChains - 1]);
+        }
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        const auto& own = sums[band][tile];
+        take(band, tile, kChains == 1 ? own[0] : Total<E>(own[0], own[kChains - 1]));
+      }
+    }
+  }
+
+ private:
+  static constexpr int HeldBefore(int chunk) { return (chunk * kHeld + kChunks - 1) / kChunks; }
+  static constexpr bool IsHeld(int chunk) { return HeldBefore(chunk + 1) > HeldBefore(chunk); }
+  __device__ uint4* Place(int chunk, int band) const {
+    return shared_ + ((chunk - HeldBefore(chunk)) * kBands + band) * 2 * kThreads;
+  }
+
+  uint4* shared_;
+  Fragment<E> held_[kHeld ? kHeld : 1][kBands];
 };
 
 }  // namespace jax_cudnn::team

@@ -77,9 +77,18 @@ struct BFloat16 {
   }
 };
 
-// Neighbouring elements that move in one load or store.
+// A float32 that matrix products do not round to TF32.
+struct Single {
+  float value;
+
+  Single() = default;
+  __device__ Single(float value) : value(value) {}
+  __device__ operator float() const { return value; }
+};
+
+// Neighbouring elements that move in as few loads or stores as their size allows.
 template <typename T, int kCount>
-struct alignas(kCount * sizeof(T)) Pack {
+struct alignas(Least(kCount & -kCount, int(16 / sizeof(T))) * sizeof(T)) Pack {
   T at[kCount];
 };
 

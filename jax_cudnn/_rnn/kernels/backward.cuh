@@ -16,7 +16,7 @@ template <typename S>
 struct Backward {
   using E = typename S::E;
   static constexpr int kMaxBlocks = S::kDepth / S::kUnits, kPartBytes = S::kCells * sizeof(float);
-  using Mail = Exchange<S::kLink, kMaxBlocks * kPartBytes, S::kTiles>;
+  using Mail = typename S::template Mail<TermCode, kMaxBlocks * kPartBytes>;
   static constexpr bool kSameMessageForAll = false;
   static constexpr int kChunks = S::kUnits * sizeof(Pack<E, 4>) / kChunkBytes;
   static constexpr int kBands = S::kDepth / 16 / kWarps;  // A warp's bands of 16 units.

@@ -11,7 +11,7 @@
 
 namespace jax_cudnn::rnn {
 
-__device__ inline bool IsGated(Cell cell) { return cell == Cell::kLstm || cell == Cell::kGru; }
+constexpr bool IsGated(Cell cell) { return cell == Cell::kLstm || cell == Cell::kGru; }
 
 // Calls `body` with the cell as a constant, so that its loops have no branches. Both plain RNNs share one body.
 __device__ void WithCell(Cell cell, auto body) {
@@ -31,7 +31,9 @@ struct Slopes {
 };
 
 template <typename E>
-using Carry = Pack<Conditional<kIsWide<E>, float, Half>, 2>;  // to_memory and forgotten, as stored
+using CarryElement = Conditional<kIsWide<E>, float, Half>;
+template <typename E>
+using Carry = Pack<CarryElement<E>, 2>;  // to_memory and forgotten, as stored
 
 // One unit's step. Only Advance is on the critical path; Differentiate runs while the new h travels.
 template <typename E>

@@ -15,7 +15,7 @@ namespace jax_cudnn::rnn {
 template <typename S>
 struct Forward {
   using E = typename S::E;
-  using Mail = Exchange<S::kLink, S::kRowBytes * kTileRows, S::kTiles>;
+  using Mail = typename S::template Mail<FactorCode, S::kRowBytes * kTileRows>;
   static constexpr bool kSameMessageForAll = true;
   static constexpr int kUnitGroups = S::kUnits / 8, kSlices = kWarps / kUnitGroups;
   static constexpr int kChunks = S::kRowBytes / kChunkBytes / kSlices;  // of a warp

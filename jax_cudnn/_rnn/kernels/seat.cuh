@@ -21,6 +21,8 @@ struct Shape {
   static constexpr bool kClustered = kClusteredValue;
   static constexpr Link kLink = kClustered ? Link::kCluster : Link::kGrid;
   static_assert(kTiles == 1 || !kClustered);
+  template <typename Code, int kCapacity>
+  using Mail = Conditional<kClustered || (kTiles > 1), Exchange<kLink, kCapacity, kTiles>, PolledExchange<Code, kCapacity>>;
   static constexpr int kRowBytes = kDepth * sizeof(E);
   static constexpr int kCells = kUnits * kTileRows;                           // of a block's tile
   static constexpr int kSlots = (kTiles * kCells + kThreads - 1) / kThreads;  // cells of a thread

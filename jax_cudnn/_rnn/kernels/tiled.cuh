@@ -1,0 +1,173 @@
+// A sweep for wide layers and for many rows. A team's blocks cut the weights both ways, and keep them in registers and
+// shared memory, so that what a block reads in a step is small beside what it multiplies.
+//
+//                 slice 0     slice 1        a block multiplies its slice of the factors, for all the team's rows,
+//   group 0     [ block 0 ] [ block 1 ]      and so makes one term of each sum in its group
+//   group 1     [ block 2 ] [ block 3 ]
+//
+// Apart from that, each block owns some units, and each thread a pair of them in a few rows. It adds their terms in a
+// fixed order, advances them, and sends their factors. Both messages go through the L2 cache (polling.cuh), but one
+// that has the same block at both ends stays in shared memory: the terms with one slice, the factors with one group.
+#pragma once
+
+#include "_cuda/kernels/polling.cuh"
+#include "_cuda/kernels/team.cuh"
+#include "_rnn/kernels/passes.cuh"
+
+namespace jax_cudnn::rnn {
+
+// As tiled.py chose it.
+struct Tiling {
+  int width;   // H, rounded up to whole chunks.
+  int rows;    // Of a team.
+  int units;   // That a block owns.
+  int groups, slices;
+  int bands;   // Of a warp.
+  int chunks;  // Of a slice.
+  int held;    // The chunks whose weights are in registers.
+};
+
+struct Mail {
+  int first_team;
+  char *factors, *terms;  // For each team of the wave.
+};
+
+// The weights are [G, D, groups * kOutputs, slices * kDepth], padded with zeros.
+template <typename Units, Tiling kTiling>
+struct Tiled {
+  using E = typename Units::E;
+  static constexpr int kWidth = kTiling.width, kRows = kTiling.rows, kUnits = kTiling.units, kSlices = kTiling.slices;
+  static constexpr int kOutputs = kWarps * kTiling.bands * 16, kDepth = kTiling.chunks * kChunkBytes / sizeof(E);
+  static constexpr int kPairs = kUnits / 2, kSlotRows = kThreads / kPairs, kSlots = (kRows + kSlotRows - 1) / kSlotRows;
+  static constexpr int kSums = 2 * Units::kSums;  // Of a pair.
+  static constexpr bool kKeepsTerms = kSlices == 1, kKeepsFactors = kTiling.groups == 1 && !kKeepsTerms;
+  static_assert(!kKeepsTerms || kUnits * Units::kSums == kOutputs);
+  static_assert(!kKeepsFactors || kUnits * Units::kFactors == kDepth);
+
+  // Factors are [chunks, rows, 64 bytes], and terms [slices, rows, kPitch]. In shared memory the pitch is padded.
+  static constexpr int kSliceBytes = kRows * kDepth * sizeof(E);
+  static constexpr int kFactorBytes = kRows * kWidth * Units::kFactors * sizeof(E);
+  static constexpr int kPitch = kKeepsTerms ? kOutputs + 4 : kTiling.groups * kOutputs;
+  static constexpr int kTermBytes = kSlices * kRows * kPitch * sizeof(float);
+  using Weights = BlockWeights<E, kTiling.bands, kTiling.chunks, kTiling.held>;
+  static constexpr int kSharedBytes = kSliceBytes + kKeepsTerms * kTermBytes + Weights::kSharedBytes;
+
+  __device__ static void Run(const Sweep& sweep, const Mail& mail, char* shared) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int group = blockIdx.x / kSlices, slice = blockIdx.x % kSlices;
+    const int own_unit = threadIdx.x % kPairs * 2, unit = blockIdx.x * kUnits + own_unit;
+    auto row_of = [&](int slot) { return slot * kSlotRows + int(threadIdx.x % kThreads / kPairs); };
+    auto has_pair = [&](int slot) {
+      return threadIdx.x % kThreads < kSlotRows * kPairs && row_of(slot) < kRows && unit < kWidth;
+    };
+    const TeamRows<kRows> team(mail.first_team, sweep.batch);
+    const int steps = LongestRow(sweep, team.weight_set, team.first, kRows);
+    const Clock clock(sweep, team.weight_set, steps, Units::kBackward);
+
+    char *const own_factors = shared, *const own_terms = shared + kSliceBytes;
+    const Mailbox<FactorCode> factors{mail.factors + size_t{FactorCode::kBuffers} * kFactorBytes * blockIdx.y,
+                                      kFactorBytes};
+    const Mailbox<TermCode> terms{mail.terms + size_t{TermCode::kBuffers} * kTermBytes * blockIdx.y, kTermBytes};
+
+    const int64_t first_output = (int64_t{team.weight_set} * kTiling.groups + group) * kOutputs;
+    const int warp_output = warp * kTiling.bands * 16;
+    Weights weights(own_terms + kKeepsTerms * kTermBytes);
+    weights.Load(static_cast<const E*>(sweep.weights) + ((first_output + warp_output) * kSlices + slice) * kDepth,
+                 kSlices * kDepth);
+    Track tracks[kSlots];
+    Units units[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      tracks[slot] = Track(sweep, team.weight_set, has_pair(slot) ? team.first + row_of(slot) : sweep.batch, unit);
+      units[slot].Begin(sweep, tracks[slot], team.weight_set, unit);
+    }
+    ZeroShared(own_factors, kSliceBytes);
+    __syncthreads();
+
+    auto send_factors = [&](int n, int slot) {
+      auto pack = FactorsOf<2>(units[slot]);
+      const int first = (kKeepsFactors ? own_unit : unit) * Units::kFactors * sizeof(E);
+      const int offset = FactorOffset<kRows>(row_of(slot), unsigned(first));
+      if (!has_pair(slot)) return;
+      if constexpr (kKeepsFactors) {
+        *reinterpret_cast<decltype(pack)*>(own_factors + offset) = pack;
+      } else {
+        factors.Send(n, offset, pack);
+      }
+    };
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) send_factors(0, slot);
+    if (!kKeepsFactors) factors.Publish();
+
+    for (int n = 0; n < steps + Units::kBackward; ++n) {
+      if constexpr (!kKeepsFactors) {
+        const int first = slice * kSliceBytes;
+        const int count = kSlices * kSliceBytes == kFactorBytes ? kSliceBytes : min(kSliceBytes, kFactorBytes - first);
+        factors.ReceiveInto<kThreads, kSliceBytes>(own_factors, n, first, count);
+      }
+      typename Units::Input inputs[kSlots] = {};  // They arrive during the product.
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) Units::Fetch(sweep, tracks[slot].At(sweep, clock(n)), inputs[slot], kLoad);
+      __syncthreads();
+
+      weights.template Multiply<kRows>(own_factors, [&](int band, int tile, float4 v) {
+        const int row = slice * kRows + tile * kTileRows + lane % 4 * 2;
+        const int output = (kKeepsTerms ? 0 : group * kOutputs) + warp_output + band * 16 + lane / 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int offset = ((row + i) * kPitch + output) * sizeof(float);
+          const float2 two = i ? float2{v.y, v.w} : float2{v.x, v.z};
+          if constexpr (kKeepsTerms) {
+            *reinterpret_cast<float2*>(own_terms + offset) = two;
+          } else {
+            terms.Send(n, offset, two);
+          }
+        }
+      });
+      __syncthreads();
+
+      constexpr int kWords = Least(kSums, 4), kPieces = kSums / kWords;  // Of a pair, in one slice.
+      Words<kWords> pieces[kSlots * kSlices * kPieces];
+      auto offset_of = [&](int i) {
+        const int slot = i / kPieces / kSlices, from = i / kPieces % kSlices;
+        const int output = (kKeepsTerms ? own_unit : unit) * Units::kSums + i % kPieces * kWords;
+        return has_pair(slot) ? ((from * kRows + row_of(slot)) * kPitch + output) * 4 : -1;
+      };
+      if constexpr (!kKeepsTerms) terms.Receive(n, pieces, offset_of);
+
+      typename Units::Output outputs[kSlots];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        float sums[kSums];
+#pragma unroll
+        for (int j = 0; j < kSlices * kPieces; ++j) {
+          const int i = slot * kSlices * kPieces + j;
+          if (kKeepsTerms) pieces[i] = *reinterpret_cast<const Words<kWords>*>(own_terms + max(offset_of(i), 0));
+#pragma unroll
+          for (int word = 0; word < kWords; ++word) {
+            float& sum = sums[j % kPieces * kWords + word];
+            sum = j < kPieces ? __uint_as_float(pieces[i].at[word]) : sum + __uint_as_float(pieces[i].at[word]);
+          }
+        }
+        const Place place = tracks[slot].At(sweep, clock(n));
+        outputs[slot] = units[slot].Advance(sweep, place, inputs[slot], sums);
+        send_factors(n + 1, slot);
+        if (slot + 1 == kSlots && !kKeepsFactors) factors.Publish();
+        Units::Store(sweep, place, outputs[slot]);
+      }
+    }
+
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) Finish(sweep, tracks[slot], units[slot], steps);
+  }
+};
+
+template <typename Kernel, int kSharedBytes>
+__global__ __launch_bounds__(kThreads, 1) void TiledSweep(const __grid_constant__ Sweep sweep,
+                                                          const __grid_constant__ Mail mail) {
+  static_assert(Kernel::kSharedBytes == kSharedBytes);
+  extern __shared__ uint4 shared[];
+  Kernel::Run(sweep, mail, reinterpret_cast<char*>(shared));
+}
+
+}  // namespace jax_cudnn::rnn
