@@ -17,9 +17,9 @@ from measure import jax
 import jax_cudnn as jc
 
 
-def grid(cell: str, dtype: str, *sizes: tuple[int, ...], precision: str | None = None) -> list[Shape]:
+def grid(cell: str, dtype: str, *sizes: tuple[int, ...], **options: Any) -> list[Shape]:
     """Every combination of the steps, the batches and the widths."""
-    return [Shape(cell, dtype, t, b, h, h, precision=precision) for t, b, h in itertools.product(*sizes)]
+    return [Shape(cell, dtype, t, b, h, h, **options) for t, b, h in itertools.product(*sizes)]
 
 
 SWEEP = [
@@ -30,14 +30,19 @@ SWEEP = [
     *grid("gru", "bfloat16", (64,), (128, 256, 1024), (256, 512, 1024)),
     *grid("rnn", "bfloat16", (64,), (32, 128, 1024), (256, 512, 1024)),
     *grid("lstm", "float32", (64,), (1, 64, 1024), (64, 512), precision="highest"),
+    *grid("lstm", "float32", (64,), (16, 256), (1024, 2048), precision="highest"),
+    *grid("gru", "float32", (32,), (64, 512, 4096), (64, 1024)),
+    *grid("lstm", "bfloat16", (8, 64), (16, 512), (96, 1536, 4096)),
+    *grid("lstm", "bfloat16", (4, 64), (8, 256), (512, 2048, 4096), projection=256),
 ]
 
 
 def arguments(shape: Shape) -> Any:
     """x, weights and dy, as shapes; no lengths and no resets."""
-    sequence = jax.ShapeDtypeStruct((shape.batch, shape.steps, shape.hidden), shape.dtype)
-    init = lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.hidden, shape.hidden, dtype=shape.dtype)
-    return sequence, jax.eval_shape(init), sequence, None, None
+    sequence = lambda width: jax.ShapeDtypeStruct((shape.batch, shape.steps, width), shape.dtype)
+    options = {"dtype": shape.dtype, "projection_size": shape.projection}
+    init = lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.hidden, shape.hidden, **options)
+    return sequence(shape.hidden), jax.eval_shape(init), sequence(shape.projection or shape.hidden), None, None
 
 
 def prepare(shape: Shape) -> dict[str, Any]:
@@ -56,8 +61,11 @@ def measure_point(shape: Shape, compiled: dict[str, Any]) -> float:
     args = jax.tree.map(lambda s: measure.normal(s, shape.hidden**-0.5), arguments(shape))
     times = {name: measure.milliseconds(lambda fn=fn: fn(*args)) for name, fn in compiled.items()}
     default = jc.explain(shape.ours(None), *args)[0].split()[1]
-    sizes = f"{shape.cell} {shape.dtype} {shape.precision or ''} T {shape.steps} B {shape.batch} H {shape.hidden}"
-    print(f"{sizes}: {default} | ms:", ", ".join(f"{name} {ms:.3f}" for name, ms in times.items()), flush=True)
+    print(
+        f"{shape.cell}; {shape}: {default} | ms:",
+        ", ".join(f"{name} {ms:.3f}" for name, ms in times.items()),
+        flush=True,
+    )
     return times[default] / min(times.values()) - 1
 
 

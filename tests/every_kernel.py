@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import random_ctc
 import random_norm
+from random_rnn import forcing
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
@@ -25,6 +26,7 @@ from jax_cudnn._core import extension
 from jax_cudnn._rnn import fused, teams
 from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.sweep import Sweep
 
 rng = np.random.default_rng(0)
 
@@ -59,27 +61,32 @@ def rnn(dtype):
     """The serial part alone, and with lengths unchecked."""
 
     def problem_of(i, clusters, batch, hidden):
-        options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), None, clusters
+        precision = "highest" if i % 3 == 2 else None
+        options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), precision, clusters
         return Problem([LSTM, GRU, *BY_ACTIVATION.values()][i % 4], batch, 3, hidden, hidden, None, *options)
 
-    sizes = [(True, 9, hidden) for hidden in ((104, 248) if dtype == "float32" else (104, 248, 376, 504))]
+    sizes = [("teams", True, 9, hidden) for hidden in ((104, 248) if dtype == "float32" else (104, 248, 376, 504))]
     for hidden in (248, 504, 1000):
-        filling = max(1, cuda.target().multiprocessors // teams.team_size(problem_of(0, False, 1, hidden)))
-        sizes += [(False, batch, hidden) for batch in (5, 8 * filling + 5, 32 * filling - 3)]
-    for i, (clusters, batch, hidden) in enumerate(sizes):
+        for plan in teams.plans(Sweep(problem_of(0, False, 1, hidden), 1, 1, False), cuda.target())[:1]:
+            filling = max(1, cuda.target().multiprocessors // plan.blocks)
+            sizes += [("teams", False, batch, hidden) for batch in (5, 8 * filling + 5, 32 * filling - 3)]
+    sizes += [("narrow", True, 5, hidden) for hidden in (8, 40, 88)]
+    sizes += [("tiled", True, batch, hidden) for batch, hidden in ((5, 72), (45, 136), (21, 264), (9, 296))]
+    sizes += [("stepwise", True, 5, hidden) for hidden in (8, 136, 520)]
+    for i, (kind, clusters, batch, hidden) in enumerate(sizes):
         problem = problem_of(i, clusters, batch, hidden)
         normal = lambda *shape, dtype="float32": rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
         gates = hidden * (4 if problem.cell.is_gated else 1)
-        weights = normal(1, gates, hidden, dtype=dtype), normal(1, gates)
+        weights = normal(1, gates, hidden, dtype=dtype), normal(1, gates), None
         inputs = normal(batch, 3, 1, gates, dtype=dtype), (normal(batch, 1, hidden),) * problem.cell.states
         indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)), normal(batch, 3, 1) > 0.1
-        if not teams.obstacle(problem):
-            yield partial(_both_sweeps, problem), (weights, inputs, indices)
+        yield partial(_both_sweeps, problem, forcing(kind, i if kind == "tiled" else None)), (weights, inputs, indices)
 
 
-def _both_sweeps(problem, *arrays):
-    outputs, residuals = fused._forward(problem, *arrays, save=True)
-    return fused._backward(problem, *arrays, residuals, outputs)
+def _both_sweeps(problem, plans, *arrays):
+    with plans:
+        outputs, residuals = fused._forward(problem, *arrays, save=True)
+        return fused._backward(problem, *arrays, residuals, outputs)
 
 
 def ctc(dtype):

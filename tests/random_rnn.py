@@ -1,6 +1,9 @@
 """Random recurrent problems, compared with the oracle in values and all gradients."""
 
+import contextlib
 import dataclasses
+import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from support import CUDNN, assert_close, needs_ampere
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._rnn import choice
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2}
@@ -21,6 +25,20 @@ def implementations(*names):
     """As in `support`, but "fused" skips on a GPU that is too old for the recurrent kernels."""
     marked = {"cudnn": CUDNN, "fused": FUSED}
     return pytest.mark.parametrize("implementation", [marked.get(n, n) for n in names or ("xla", "cudnn", "fused")])
+
+
+def forcing(kind, seed=None):
+    """Makes "fused" take a plan of this kind, or of "any" that fits: the quickest, or with a seed a random one."""
+
+    def pick(sweep):
+        fitting = {name: found for name, plans in choice.KINDS.items() if (found := list(plans(sweep, cuda.target())))}
+        if kind not in (*fitting, "any"):
+            raise NotImplementedError(f"no {kind} plan fits")
+        rng = random.Random(seed)
+        plans = fitting[rng.choice(list(fitting)) if kind == "any" else kind]
+        return min(plans, key=lambda plan: plan.microseconds) if seed is None else rng.choice(plans)
+
+    return mock.patch.object(choice, "best", pick) if kind else contextlib.nullcontext()
 
 
 def apply(cell, x, weights, state=None, **options):
@@ -61,8 +79,7 @@ class Case:
         if implementation == "cudnn":
             return not self.resets and (self.projection or 0) < self.hidden
         if implementation == "fused":
-            exact = self.dtype == "float64" or (self.dtype == "float32" and self.precision == "highest")
-            return not exact and self.projection is None and self.hidden <= 1024 and cuda.target().capability >= (8, 0)
+            return self.dtype != "float64" and cuda.target().capability >= (8, 0)
         return True
 
     def data(self):
@@ -192,7 +209,8 @@ def check_random_problem(seed, implementation):
     """Returns False if the implementation refused the problem, as the table says it must."""
     case = draw(seed)
     try:
-        case.check(implementation)
+        with forcing("any" if seed % 3 == 1 else None, seed):
+            case.check(implementation)
     except NotImplementedError:
         assert not case.is_taken_by(implementation), case
         return False

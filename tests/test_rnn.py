@@ -78,11 +78,6 @@ def tiny_weights(cell, w_hr=None):
     return jc.CellWeights(*(np.float32(v)[:gates] for v in values), w_hr and np.float32(w_hr))
 
 
-def exactly(implementation):
-    """The best precision that an implementation takes, and its tolerance."""
-    return (None, 1e-3) if implementation == "fused" else ("highest", 1e-5)
-
-
 def run_known(cell, x=(1, 2, 3), state=(0, 0), layers=1, w_hr=None, of=slice(None), **options):
     weights = [tiny_weights(cell, w_hr)] * layers * (1 + options.get("bidirectional", False))
     state = tuple(np.full((len(weights), 1, 1), s, np.float32) for s in state[: 1 + (cell == "lstm")])
@@ -101,8 +96,7 @@ def run_known(cell, x=(1, 2, 3), state=(0, 0), layers=1, w_hr=None, of=slice(Non
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_values(name, implementation):
     cell, setting, expected = KNOWN[name]
-    precision, tolerance = exactly(implementation)
-    run = lambda: run_known(cell, **setting, precision=precision, implementation=implementation)
+    run = lambda: run_known(cell, **setting, precision="highest", implementation=implementation)
     case = Case(hidden=1, resets="resets" in setting, projection=1 if "w_hr" in setting else None)
     if not case.is_taken_by(implementation):
         with pytest.raises(NotImplementedError, match=r"resets|projection"):
@@ -110,19 +104,18 @@ def test_known_values(name, implementation):
         return
     actual = run()
     for key, value in expected.items():
-        np.testing.assert_allclose(actual[key].ravel(), np.ravel(value), tolerance, tolerance, err_msg=key)
+        np.testing.assert_allclose(actual[key].ravel(), np.ravel(value), 1e-5, 1e-5, err_msg=key)
 
 
 @implementations()
 def test_a_bad_length_raises_or_spoils_only_its_row(implementation):  # R13
-    precision, tolerance = exactly(implementation)
     x, weights = np.float32([[1, 2, 3]] * 2)[..., None], [tiny_weights("lstm")]
-    run = lambda lengths: jc.lstm(x, weights, lengths=lengths, precision=precision, implementation=implementation)[0]
+    run = lambda lengths: jc.lstm(x, weights, lengths=lengths, precision="highest", implementation=implementation)[0]
     with pytest.raises(ValueError, match=r"lengths\[0\] is 4; expected a length in 0..3"):
         run(np.array([4, 3]))
     y = jax.jit(run)(np.array([4, 3]))
     assert np.isnan(y[0]).all()
-    np.testing.assert_allclose(y[1, :, 0], KNOWN["R1"][2]["y"], atol=tolerance)
+    np.testing.assert_allclose(y[1, :, 0], KNOWN["R1"][2]["y"], atol=1e-5)
 
 
 @implementations()
@@ -138,12 +131,15 @@ def test_every_cell_and_dtype(cell, dtype, implementation):
             case.check(implementation)
 
 
-@implementations("xla", "cudnn")
+@implementations()
 @pytest.mark.parametrize(
     "options", [dict(projection=5), dict(cell_clip=0.375), dict(projection=5, cell_clip=0.375)], ids=str
 )
 def test_projection_and_clip(options, implementation):
-    Case("lstm", "float64", layers=2, reverses=(False, True), ragged=True, **options).check(implementation)
+    dtype = "float32" if implementation == "fused" else "float64"
+    Case("lstm", dtype, layers=2, reverses=(False, True), ragged=True, precision="highest", **options).check(
+        implementation
+    )
 
 
 @implementations("xla", "cudnn", "fused", None)

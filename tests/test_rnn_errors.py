@@ -48,7 +48,11 @@ BAD = [
     (dict(cell_clip=float("nan")), ValueError, "cell_clip is nan"),
     (dict(precision="best"), ValueError, "precision is 'best'"),
     (dict(implementation="triton"), ValueError, "implementation is 'triton'"),
-    (dict(implementation="fused", precision="highest"), NotImplementedError, "TF32"),
+    (
+        dict(implementation="fused", x=np.broadcast_to(X[0, 0], (1, 2**24 + 1, 3))),
+        NotImplementedError,
+        "16777216 steps",
+    ),
     (dict(implementation="cudnn", x=np.zeros((1, 65536, 3), "f")), NotImplementedError, "at most 65535 steps"),
 ]
 
@@ -73,11 +77,6 @@ def test_other_cells():
 def test_a_traced_option_is_refused():
     with pytest.raises(TypeError, match=r"dropout is .*static"):
         jax.jit(lambda p: jc.lstm(X, [W], dropout=p))(0.1)
-
-
-def test_the_default_precision_is_obeyed():
-    with jax.default_matmul_precision("highest"), pytest.raises(NotImplementedError, match="TF32"):
-        jc.lstm(X, [W], implementation="fused")
 
 
 def test_an_empty_list_of_resets_is_no_error():

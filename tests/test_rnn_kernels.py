@@ -1,16 +1,18 @@
-"""The persistent kernels: every variant and its boundaries, accuracy in float32, and the same bits on every run."""
+"""The recurrent kernels: every kind of plan and its boundaries, accuracy in float32, and the same bits on every run."""
 
 import concurrent.futures
+import dataclasses
 import itertools
 
 import jax
 import numpy as np
 import pytest
-from random_rnn import CELLS, Case, implementations
-from support import bits, kernels_in, lower_for_cuda, needs_ampere, relative_error
+from random_rnn import CELLS, TOLERANCES, Case, apply, forcing
+from support import assert_close, bits, kernels_in, lower_for_cuda, needs_ampere, relative_error
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._rnn import choice
 
 gpu = pytest.mark.gpu
 both_exchanges = pytest.mark.parametrize("clusters", ["1", "0"], ids=["clusters", "global"], indirect=True)
@@ -19,6 +21,15 @@ both_exchanges = pytest.mark.parametrize("clusters", ["1", "0"], ids=["clusters"
 @pytest.fixture
 def clusters(request, monkeypatch):
     monkeypatch.setenv("JAX_CUDNN_CLUSTERS", request.param)
+
+
+every_kind = pytest.mark.parametrize("kind", choice.KINDS, indirect=True)
+
+
+@pytest.fixture
+def kind(request):
+    with forcing(request.param):
+        yield
 
 
 # Each variant's first and last width. Cells and 16-bit types take turns.
@@ -33,10 +44,11 @@ BOUNDARIES = [
 @gpu
 @needs_ampere
 @pytest.mark.parametrize("cell, dtype, hidden, clusters", BOUNDARIES, indirect=["clusters"])
+@forcing("teams")
 def test_boundaries_between_widths(cell, dtype, hidden, clusters):
     case = Case(cell, dtype, 9, 6, hidden=hidden, reverses=(False, True), ragged=True, resets=True)
     if (dtype, hidden) == ("float32", 1024) and cuda.target().multiprocessors < 128:
-        with pytest.raises(NotImplementedError, match="H = 1024 needs 128 multiprocessors"):
+        with pytest.raises(NotImplementedError, match="no teams plan fits"):
             case.check("fused")
     else:
         case.check("fused")
@@ -49,14 +61,78 @@ def test_boundaries_between_widths(cell, dtype, hidden, clusters):
     "dtype, batch, hidden",
     [("bfloat16", 1, 200), ("float16", 77, 512), ("bfloat16", 150, 512), ("float32", 701, 256), ("bfloat16", 90, 1024)],
 )
+@forcing("teams")
 def test_batches_that_need_several_tiles_and_waves(dtype, batch, hidden, clusters):
     Case("lstm", dtype, batch, 5, hidden=hidden, ragged=True, resets=True).check("fused")
 
 
 @gpu
 @needs_ampere
-@both_exchanges
-def test_ten_thousand_steps(clusters):
+@pytest.mark.parametrize("hidden", [1, 32, 33, 64, 65, 96, 97, 128])
+@forcing("narrow")
+def test_narrow_layers(hidden):
+    dtype = ("bfloat16", "float16", "float32")[hidden % 3 if hidden <= 96 else hidden % 2]
+    case = Case(CELLS[hidden % 5 % 3], dtype, 10, 11, hidden=hidden, reverses=(False, True), ragged=True)
+    dataclasses.replace(case, resets=hidden % 2 == 1).check("fused")
+
+
+@gpu
+@needs_ampere
+@pytest.mark.parametrize("seed, hidden", list(enumerate([24, 72, 130, 200, 257, 384, 520, 600, 768, 900, 1025, 1150])))
+def test_random_tilings(seed, hidden):
+    dtype = ("float32", "bfloat16", "float16")[seed % 3 if hidden < 700 else 1 + seed % 2]
+    case = Case(CELLS[seed // 3 % 3], dtype, 70, 6, hidden=hidden, reverses=(False, True), ragged=True, resets=seed % 2)
+    with forcing("tiled", seed):
+        case.check("fused")
+
+
+@gpu
+@needs_ampere
+@pytest.mark.parametrize("cell, steps", list(zip(CELLS * 2, (1, 7, 8, 9, 15, 16, 17, 25))))
+@forcing("stepwise")
+def test_stepwise_around_whole_turns_of_its_loop(cell, steps):
+    Case(cell, "float32", 5, steps, hidden=20, reverses=(False, True), ragged=True, resets=True).check("fused")
+
+
+@gpu
+@needs_ampere
+@pytest.mark.parametrize(
+    "cell, dtype, batch, hidden, projection",
+    [
+        ("lstm", "bfloat16", 20, 2048, None),
+        ("lstm", "float16", 9, 1536, 300),
+        ("gru", "float32", 3, 2600, None),
+        ("lstm", "float16", 1100, 384, None),
+    ],
+)
+def test_wide_layers_and_large_batches(cell, dtype, batch, hidden, projection):
+    Case(cell, dtype, batch, 12, hidden=hidden, projection=projection, ragged=True).check("fused")
+
+
+@gpu
+@needs_ampere
+@every_kind
+@pytest.mark.parametrize("cell, projection", [("gru", None), ("relu", None), ("lstm", 20), ("lstm", 90)])
+def test_the_highest_precision_and_projections(cell, projection, kind):
+    options = dict(reverses=(False, True), ragged=True, resets=True, projection=projection, precision="highest")
+    Case(cell, "float32", 9, 20, hidden=72, **options).check("fused")
+
+
+@gpu
+@needs_ampere
+@every_kind
+@pytest.mark.parametrize("cell", ["lstm", "tanh"])
+def test_inference(cell, kind):
+    case = Case(cell, "bfloat16", 9, 10, hidden=72, ragged=True)
+    (x, weights, state, *_), indices = data = case.data()
+    actual = jax.jit(lambda x: apply(cell, x, weights, state, **indices, implementation="fused"))(x)
+    assert_close(actual, case.expected(*data)[0], TOLERANCES["bfloat16"])
+
+
+@gpu
+@needs_ampere
+@pytest.mark.parametrize("kind, clusters", [("teams", "0"), *((kind, "1") for kind in choice.KINDS)], indirect=True)
+def test_ten_thousand_steps(kind, clusters):
     Case("lstm", "float32", 2, 10_000, hidden=40, ragged=True).check("fused")
 
 
@@ -75,9 +151,21 @@ def test_float32_is_as_good_as_cudnn_with_tf32(cell, scale):
     assert (fused <= 2 * cudnn).all(), (fused, cudnn)
 
 
-@implementations("fused", "cudnn")
-@pytest.mark.parametrize("hidden", [200, 600])
-def test_same_bits_over_100_runs_from_four_threads(hidden, implementation):
+@gpu
+@pytest.mark.parametrize(
+    "implementation, kind, hidden",
+    [
+        *(("cudnn", None, hidden) for hidden in (200, 600)),
+        *(pytest.param("fused", kind, 100, marks=needs_ampere) for kind in ("narrow", "stepwise")),
+        *(
+            pytest.param("fused", kind, hidden, marks=needs_ampere)
+            for kind in ("teams", "tiled")
+            for hidden in (200, 600)
+        ),
+    ],
+    indirect=["kind"],
+)
+def test_same_bits_over_100_runs_from_four_threads(implementation, kind, hidden):
     case = Case("lstm", "bfloat16", 21, 20, hidden=hidden, reverses=(False, True), ragged=True)
     arrays, indices = jax.device_put(case.data())
     fn = case.function(implementation)
@@ -88,11 +176,33 @@ def test_same_bits_over_100_runs_from_four_threads(hidden, implementation):
 
 @gpu
 @needs_ampere
-def test_nan_in_one_row_reaches_no_other():
+@every_kind
+def test_nan_in_one_row_reaches_no_other(kind):
     (x, weights, *_), _ = Case(batch=8, hidden=40).data()
     x[3, 2] = np.nan
-    y, _ = jc.lstm(x, weights, implementation="fused")
+    y = jax.jit(lambda x: jc.lstm(x, weights, implementation="fused")[0])(x)
     assert np.isnan(y).any(-1).tolist() == [[row == 3 and t >= 2 for t in range(7)] for row in range(8)]
+
+
+@gpu
+@needs_ampere
+@every_kind
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_an_infinite_state_only_saturates_the_gates(precision, kind):
+    (x, weights, (h, c), *_), _ = Case(hidden=40).data()
+    h[0, 1, 2] = np.inf
+    run = lambda name: jax.jit(lambda h: jc.lstm(x, weights, (h, c), precision=precision, implementation=name))(h)
+    assert_close(run("fused"), run("xla"), TOLERANCES["float32" if precision else "tf32"])
+
+
+@pytest.mark.extension
+@needs_ampere
+def test_the_default_precision_is_obeyed():
+    (x, weights, *_), _ = Case().data()
+    run = lambda x: jc.lstm(x, weights, implementation="fused")
+    with jax.default_matmul_precision("highest"):
+        assert "<Single," in kernels_in(lower_for_cuda(run, x))[0]
+    assert "<float," in kernels_in(lower_for_cuda(run, x))[0]
 
 
 @pytest.mark.extension
@@ -102,7 +212,7 @@ def test_inference_saves_nothing_and_training_runs_only_kernels():
     run = lambda x: jc.lstm(x, weights, implementation="fused")[0].sum()
     inference, training = lower_for_cuda(run, x), lower_for_cuda(jax.grad(run), x)
     carries = "x16x2xi16>"
-    forward, backward = kernels_in(training)
-    assert kernels_in(inference) == [forward] and carries not in inference
-    assert "BackwardSweep" in backward and carries in training
+    (alone,), (forward, backward) = kernels_in(inference), kernels_in(training)
+    assert "Forward" in alone and carries not in inference
+    assert "Forward" in forward and "Backward" in backward and carries in training
     assert "stablehlo.while" not in training

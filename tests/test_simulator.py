@@ -11,7 +11,7 @@ import random_norm
 import simulator
 import stand_in
 from gpus import GPUS
-from random_rnn import TOLERANCES, Case
+from random_rnn import TOLERANCES, Case, forcing
 from support import assert_close
 
 from jax_cudnn import _cuda as cuda
@@ -22,24 +22,35 @@ pytestmark = simulator.needs_compiler
 SMALL = dataclasses.replace(GPUS["A100"], name="a small GPU", multiprocessors=2)
 
 
+HIGHEST = {"precision": "highest"}
+
+
 @pytest.mark.parametrize(
-    "record, cell, dtype",
+    "kind, record, cell, dtype, options",
     [
-        (GPUS["H100"], "lstm", "float32"),
-        (GPUS["H100"], "gru", "bfloat16"),
-        (GPUS["H100"], "lstm", "float16"),
-        (GPUS["A100"], "lstm", "bfloat16"),
-        (SMALL, "gru", "float32"),
+        ("teams", GPUS["H100"], "lstm", "float32", {}),
+        ("teams", GPUS["H100"], "gru", "bfloat16", {}),
+        ("teams", GPUS["H100"], "lstm", "float16", {"projection": 24}),
+        ("teams", GPUS["A100"], "lstm", "bfloat16", {}),
+        ("teams", SMALL, "gru", "float32", {}),
+        ("narrow", GPUS["H100"], "lstm", "float32", HIGHEST),
+        ("narrow", GPUS["H100"], "tanh", "bfloat16", {}),
+        ("tiled", GPUS["H100"], "gru", "float16", {}),
+        ("tiled", SMALL, "lstm", "float32", HIGHEST),
+        ("stepwise", GPUS["H100"], "gru", "float32", {}),
+        ("stepwise", GPUS["H100"], "lstm", "float32", {"projection": 24, "steps": 9}),
     ],
-    ids=lambda value: getattr(value, "name", value),
+    ids=lambda value: getattr(value, "name", str(value)),
 )
-def test_recurrent_kernels_agree_with_the_oracle(record, cell, dtype):
+def test_recurrent_kernels_agree_with_the_oracle(kind, record, cell, dtype, options):
     """A team has two blocks, and each direction two tiles of rows."""
     case = Case(cell, dtype, batch=9, steps=6, hidden=40, reverses=(False, True), ragged=True, resets=True)
+    case = dataclasses.replace(case, **options)
     arrays, indices = case.data()
-    with simulator.gpu(record), stand_in.quick_compiles():
+    with simulator.gpu(record), stand_in.quick_compiles(), forcing(kind, seed=0 if kind == "tiled" else None):
         actual = case.function("fused")(*arrays, **indices)
-    assert_close(actual, case.expected(arrays, indices), TOLERANCES["tf32" if dtype == "float32" else dtype])
+    is_tf32 = dtype == "float32" and not case.precision
+    assert_close(actual, case.expected(arrays, indices), TOLERANCES["tf32" if is_tf32 else dtype])
 
 
 @pytest.mark.parametrize("operation", [random_ctc, random_norm], ids=["ctc", "norm"])

@@ -122,9 +122,9 @@ def test_explain_lists_each_operation_once(installed, transform):
 
 def test_explain_gives_reasons(installed):
     weights, (x, *_), _ = arguments("lstm")
-    fn = lambda x: jc.lstm(x, weights, resets=x[..., 0] > 0, precision="highest")
+    fn = lambda x: jc.lstm(x[:, :1], weights, resets=x[:, :1, 0] > 0)
     assert re.fullmatch(
-        r"lstm: xla \(not fused: .*TF32.*; not cudnn: .*resets\)", str(jc.explain(fn, x, platform="cuda"))
+        r"lstm: xla \(not fused: .*single step; not cudnn: .*resets\)", str(jc.explain(fn, x, platform="cuda"))
     )
     on_cpu = jax.device_put(x, jax.devices("cpu")[0])
     assert "this call is for cpu" in str(jc.explain(fn, on_cpu))

@@ -1,4 +1,4 @@
-"""A recurrent layer through our persistent kernels, which do only the serial part.
+"""A recurrent layer through our kernels, which do only the serial part. `choice.py` picks them.
 
 The input projection and the weights' gradients are large matrix products, and stay in XLA. For the kernels, a unit's
 gates lie side by side: four for an LSTM, one for a plain RNN, and four for a GRU, whose n comes in two parts.
@@ -15,10 +15,10 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import choice, rule, teams, xla
+from jax_cudnn._rnn import choice, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State
 from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.sweep import Arrays, Sweep
+from jax_cudnn._rnn.sweep import MAX_ROWS, MAX_STEPS, Arrays, Sweep
 from jax_cudnn._rnn.weights import CellWeights
 
 _ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra ones.
@@ -27,10 +27,10 @@ _ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra one
 def _declines(problem: Problem) -> str | None:
     if problem.dtype == jnp.float64:
         return "it takes float16, bfloat16 and float32, not float64"
-    if problem.steps > teams.MAX_STEPS:
-        return f"it takes at most {teams.MAX_STEPS} steps, not {problem.steps}"
-    if problem.batch > teams.MAX_ROWS:
-        return f"it takes at most {teams.MAX_ROWS} rows, not {problem.batch}"
+    if problem.steps > MAX_STEPS:
+        return f"it takes at most {MAX_STEPS} steps, not {problem.steps}"
+    if problem.batch > MAX_ROWS:
+        return f"it takes at most {MAX_ROWS} rows, not {problem.batch}"
     if (capability := cuda.target().capability) < (8, 0):
         return "it needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
     return None
@@ -62,32 +62,32 @@ def _layer(
     extra = -problem.hidden % _ALIGNMENT
     w_hr, weights = weights.w_hr, CellWeights(*weights[:2], *(b.astype(jnp.float32) for b in weights[2:4]))
     w_ih, w_hh, b_ih, b_hh = (_merge_gates(_interleave(problem, w, gap)) for w, gap in zip(weights, (3, 2, 3, 2)))
-    einsum = partial(jnp.einsum, precision=problem.precision)
-    projections = einsum("bti,dni->btdn", x, w_ih)
+    projections = jnp.einsum("bti,dni->btdn", x, w_ih, precision=problem.precision)
     if w_hr is None:
         w_hh = _pad(w_hh, -1, extra)
     else:
         # The sweep's state is h before its projection. The given h has no such form, so it comes in with x.
-        enters = _is_first(problem, x.shape[1], lengths)
-        enters = enters if clear is None else enters & ~clear
-        from_h = einsum("bdp,dnp->bdn", state[0].astype(x.dtype), w_hh)
-        projections = projections + jnp.where(enters[..., None], from_h[:, None], 0)
+        projections += _from_first_h(problem, w_hh, state[0], x.shape[1], lengths, clear)
         state = jnp.zeros_like(state[1]), state[1]
     serial = w_hh, b_ih + b_hh, None if w_hr is None else _pad(w_hr, -1, extra)
     state = tuple(_pad(s, -1, extra) for s in state)
     y, state = _SWEEPS[problem.cell.operation](problem, serial, (projections, state), (lengths, clear))
     y, state = y[..., : problem.hidden], tuple(s[..., : problem.hidden] for s in state)
     if w_hr is not None:
-        y = einsum("btdh,dph->btdp", y, w_hr)
-        y = jnp.where((jnp.arange(x.shape[1])[None] < lengths[:, None])[..., None, None], y, 0) if problem.ragged else y
+        y = jnp.einsum("btdh,dph->btdp", y, w_hr, precision=problem.precision)
+        if problem.ragged:  # Padding stays 0 even under an infinite weight.
+            y = jnp.where((jnp.arange(x.shape[1])[None] < lengths[:, None])[..., None, None], y, 0)
         state = xla.product(problem, state[0], w_hr, "bdh,dph->bdp"), state[1]
     return y.reshape(*x.shape[:2], -1), state
 
 
-def _is_first(problem: Problem, steps: int, lengths: Array) -> Array:
-    """`[B, T, D]`: where each direction starts."""
+def _from_first_h(problem: Problem, w_hh: Array, h: Array, steps: int, lengths: Array, clear: Array | None) -> Array:
+    """`[B, T, D, H*gates]`: the initial h's share of the gates, at the step where each direction starts."""
     starts = jnp.stack([lengths - 1 if reverse else jnp.zeros_like(lengths) for reverse in problem.reverses], -1)
-    return jnp.arange(steps)[None, :, None] == starts[:, None]
+    enters = jnp.arange(steps)[None, :, None] == starts[:, None]
+    enters = enters if clear is None else enters & ~clear
+    share = jnp.einsum("bdp,dnp->bdn", h.astype(w_hh.dtype), w_hh, precision=problem.precision)
+    return jnp.where(enters[..., None], share[:, None], 0)
 
 
 # The serial part: weights are (w_hh [D, H*gates, P], bias [D, H*gates], w_hr [D, P, H] or None), inputs are
@@ -148,7 +148,8 @@ def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bo
         h1=_like(h),
         c1=_like(c),
     )
-    out = choice.best(Sweep(problem, *h.shape[:2], backward=False)).launch(arrays, w_hh, w_hr)
+    groups, batch = h.shape[:2]
+    out = choice.best(Sweep(problem, groups, batch, backward=False, trains=save)).launch(arrays, w_hh, w_hr)
     final = (out[arrays.h1], out[arrays.c1])[: len(state)]
     return (out[arrays.output], final), (out[arrays.slopes], out[arrays.carries])
 
@@ -170,7 +171,8 @@ def _backward(problem: Problem, weights: Any, inputs: Any, indices: Any, residua
         h1=_like(dh),
         c1=_like(dc),
     )
-    out = choice.best(Sweep(problem, *dh.shape[:2], backward=True)).launch(arrays, weights[0], weights[2])
+    (w_hh, _, w_hr), (groups, batch) = weights, dh.shape[:2]
+    out = choice.best(Sweep(problem, groups, batch, backward=True)).launch(arrays, w_hh, w_hr)
     return None, (out[arrays.output], (out[arrays.h1], out[arrays.c1])[: len(d_state)])
 
 
@@ -202,7 +204,7 @@ _native = partial(
     forward=_forward,
     backward=_backward,
     weight_gradient=_weight_gradient,
-    takes=lambda problem, groups, rows: groups * rows <= teams.MAX_ROWS,
+    takes=lambda problem, groups, rows: groups * rows <= MAX_ROWS,
 )
 _SWEEPS = {name: _native(name) for name in BY_OPERATION}
 IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_fused, lacks=cuda.obstacle)

@@ -11,6 +11,7 @@ from jax_cudnn._rnn.sweep import WORD, Arrays, Sweep, padded, round_up
 
 _ROWS = 4
 _WIDEST = {2: 128, 4: 96}  # By an element's bytes. A block's registers hold no more weights.
+_SET_UP, _LATENCY, _PER_THREAD, _PER_WEIGHT_BYTE = 5, 0.13, 7e-4, 2.8e-6  # In microseconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Plan:
 
     sweep: Sweep
     ahead: int
+    gpu: cuda.Gpu
 
     @property
     def width(self) -> int:
@@ -36,16 +38,32 @@ class Plan:
         fields = [gates, WORD, *[2 * self.sweep.element_bytes, WORD] * self.sweep.backward]  # Of `Input`.
         return _ROWS * (2 * self.row_bytes + self.ahead * self.width * round_up(sum(fields), max(fields)))
 
+    @property
+    def grid(self) -> cuda.Grid:
+        return cuda.Grid(self.blocks, _ROWS * self.width, self.shared_bytes)
+
+    @property
+    def blocks(self) -> int:
+        return self.sweep.weight_sets * cuda.ceil_div(self.sweep.batch, _ROWS)
+
+    @property
+    def microseconds(self) -> float:
+        """Blocks that share a multiprocessor hide most of each other's latency."""
+        weight_bytes = self.width * self.sweep.sums * self.row_bytes
+        work = _PER_THREAD * _ROWS * self.width + _PER_WEIGHT_BYTE * weight_bytes * self.sweep.products
+        sharing = cuda.ceil_div(self.blocks, self.gpu.multiprocessors)
+        return _SET_UP + self.sweep.problem.steps * max(_LATENCY + work, 1.15 * sharing * work)
+
     def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
         sweep = self.sweep
         weights = padded(sweep.matrix(w_hh, w_hr), self.width * sweep.sums, self.row_bytes // sweep.element_bytes)
-        kernel = f"rnn::NarrowSweep<rnn::Narrow<{sweep.units(1, arrays)}, {self.width}, {self.ahead}>, {self.shared_bytes}>"
-        grid = cuda.Grid(sweep.weight_sets * cuda.ceil_div(sweep.batch, _ROWS), _ROWS * self.width, self.shared_bytes)
-        return cuda.launch("_rnn/kernels/narrow.cuh", kernel, grid, sweep.parameters(arrays._replace(weights=weights)))
+        kernel = f"rnn::NarrowSweep<rnn::Narrow<{sweep.units(1)}, {self.width}, {self.ahead}>, {self.shared_bytes}>"
+        parameters = sweep.parameters(arrays._replace(weights=weights))
+        return cuda.launch("_rnn/kernels/narrow.cuh", kernel, self.grid, parameters)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:
     if sweep.problem.hidden > _WIDEST[sweep.element_bytes]:
         return []
-    deepest_first = [Plan(sweep, ahead) for ahead in (8, 4)]
+    deepest_first = [Plan(sweep, ahead, gpu) for ahead in (8, 4)]
     return [plan for plan in deepest_first if plan.shared_bytes <= gpu.shared_bytes_per_block][:1]

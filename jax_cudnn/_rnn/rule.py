@@ -1,15 +1,11 @@
 """Which implementation the default takes. `benchmarks/sweep_rnn.py` holds it against measurements."""
 
-from jax_cudnn._rnn import teams
 from jax_cudnn._rnn.problem import Problem
 
 
 def why_not_fused(problem: Problem) -> str | None:
     if problem.steps == 1:
         return "it is slower for a single step"
-    limit = 4 if problem.steps <= 4 or not problem.cell.is_gated else 8 if problem.dtype.itemsize == 4 else 32
-    if teams.load(problem) > limit:
-        return f"it is slower for {problem.batch} rows of H = {problem.hidden}"
     return None
 
 

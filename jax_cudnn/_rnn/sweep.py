@@ -11,6 +11,7 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import checks
 from jax_cudnn._rnn.problem import Problem
 
+MAX_STEPS, MAX_ROWS = 2**24, 2**29
 WORD = 4  # The bytes of a float, and of the least that an asynchronous copy moves.
 
 
@@ -19,7 +20,7 @@ class Arrays(NamedTuple):
 
     lengths: Array
     clear: Array | None
-    weights: Any
+    weights: Array | None  # Each plan lays them out in its own way.
     bias: Array | None
     input: Any
     output: Any
@@ -33,12 +34,17 @@ class Arrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """`groups` sets of weights have `batch` rows each. kernels/passes.cuh says what factors and sums are."""
+    """`groups` sets of weights have `batch` rows each. kernels/passes.cuh says what factors and sums are.
+
+    Attributes:
+      trains: Whether the sweep writes or reads the slopes of a gradient.
+    """
 
     problem: Problem
     groups: int
     batch: int
     backward: bool
+    trains: bool = True
 
     @property
     def weight_sets(self) -> int:
@@ -68,19 +74,28 @@ class Sweep:
         return self.element_bytes == 4 and not checks.allows_tf32(self.problem.precision)
 
     @property
+    def products(self) -> int:
+        """How many matrix instructions stand for one."""
+        return 3 if self.is_split else 1
+
+    @property
     def element(self) -> str:
         return "Single" if self.is_split else cuda.ctype(self.problem.dtype)
 
-    def units(self, count: int, arrays: Arrays) -> str:
+    def units(self, count: int) -> str:
         """The C++ type of so many neighbouring units."""
-        kind = "Backward" if self.backward else "Forward"
-        optional = [arrays.clear] if self.backward else [arrays.clear, arrays.slopes]
-        flags = ", ".join(str(array is not None).lower() for array in optional)
-        return f"rnn::{kind}Units<{self.element}, rnn::Cell({self.problem.cell.in_kernels}), {count}, {flags}>"
+        kind, flags = "Backward", [self.problem.has_resets]
+        if not self.backward:
+            kind, flags = "Forward", [*flags, self.trains]
+        cell, options = self.problem.cell.in_kernels, ", ".join(str(flag).lower() for flag in flags)
+        return f"rnn::{kind}Units<{self.element}, rnn::Cell({cell}), {count}, {options}>"
 
     def parameters(self, arrays: Arrays) -> dict[str, Any]:
-        sizes = {"groups": self.groups, "batch": self.batch, "steps": arrays.input.shape[2]}
-        return sizes | {
+        """`Sweep`, in kernels/sweep.cuh."""
+        return {
+            "groups": self.groups,
+            "batch": self.batch,
+            "steps": arrays.input.shape[2],
             "directions": len(self.problem.reverses),
             "hidden": arrays.h0.shape[-1],
             "cell": self.problem.cell.in_kernels,
@@ -100,4 +115,5 @@ def round_up(size: int, each: int) -> int:
 
 
 def padded(matrix: Array, outputs: int, depth: int) -> Array:
+    """A `Sweep.matrix`, filled with zeros to these sizes."""
     return jnp.pad(matrix, [(0, 0), (0, 0), (0, outputs - matrix.shape[2]), (0, depth - matrix.shape[3])])

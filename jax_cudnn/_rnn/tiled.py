@@ -10,12 +10,16 @@ from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div, team
-from jax_cudnn._cuda.team import CHUNK_BYTES, FACTOR_BUFFERS, TERM_BUFFERS, THREADS, WARPS
+from jax_cudnn._cuda.team import CHUNK_BYTES, FACTOR_BUFFERS, TERM_BUFFERS, THREADS, TILE_ROWS, WARPS
 from jax_cudnn._rnn.sweep import WORD, Arrays, Sweep, padded, round_up
 
 _BAND, _FRAGMENT_REGISTERS = 16, 8
 _ROWS = 8, 16, 24, 32, 40, 48, 64
 _REGISTERS = 208  # Of a thread's 255, for what `Plan.working_registers` counts and for weights.
+_MOST_AWAITED_WORDS = 64  # Of a thread's terms.
+# In microseconds. They put 48 sweeps within 21% of their times.
+_SET_UP, _PER_MESSAGE, _PER_MESSAGE_BYTE, _PER_SLICE, _PER_PRODUCT = 15, 0.95, 3.5e-5, 0.077, 0.0155
+_PER_SLOT, _PER_TRAINING_SLOT = 0.17, 0.53
 
 
 class Tiling(NamedTuple):
@@ -85,25 +89,29 @@ class Plan:
         sums = tiling.bands * tiling.rows // 2 * (1 + sweep.is_split)
         sums = max(sums, (tiling.slices > 1) * tiling.slots * (tiling.slices * (2 * sweep.sums + 1) + 8))
         inputs = (sweep.gates + 3 * sweep.backward) * sweep.element_bytes // 2
-        return sums + tiling.bands * _FRAGMENT_REGISTERS * (1 + 2 * sweep.is_split) + tiling.slots * (inputs + 10)
+        return sums + tiling.bands * _FRAGMENT_REGISTERS * sweep.products + tiling.slots * (inputs + 10)
+
+    @property
+    def grid(self) -> cuda.Grid:
+        return team.grid("Grid", self.tiling.blocks, self.teams, self.wave, self.tiling.shared_bytes)
 
     @property
     def microseconds(self) -> float:
-        tiling = self.tiling
-        exchanges = bool(self.factor_bytes) + bool(self.term_bytes)
-        traffic = bool(self.factor_bytes) * tiling.chunks * CHUNK_BYTES * tiling.rows + 2 * self.term_bytes / tiling.blocks
-        products = tiling.bands * tiling.chunks * tiling.rows / 8 * (1 + 2 * self.sweep.is_split)
-        loads = tiling.chunks * tiling.rows / 8 + 2 * tiling.bands * (tiling.chunks - tiling.held)
-        step = 0.9 * exchanges + traffic / 45_000 + 0.018 * max(0.8 * products, loads) + 0.15 * tiling.slots
-        return ceil_div(self.teams, self.wave) * (15 + step * self.sweep.problem.steps)
+        tiling, sweep = self.tiling, self.sweep
+        step = _PER_PRODUCT * tiling.bands * tiling.chunks * tiling.rows / TILE_ROWS * sweep.products
+        step += tiling.slots * (_PER_TRAINING_SLOT if sweep.trains else _PER_SLOT)
+        if self.factor_bytes:
+            step += _PER_MESSAGE + _PER_MESSAGE_BYTE * tiling.rows * tiling.chunks * CHUNK_BYTES
+        if self.term_bytes:
+            step += _PER_MESSAGE + _PER_MESSAGE_BYTE * tiling.rows * tiling.outputs * WORD + _PER_SLICE * tiling.slices
+        return ceil_div(self.teams, self.wave) * (_SET_UP + sweep.problem.steps * step)
 
     def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
         sweep, tiling = self.sweep, self.tiling
         depth = tiling.slices * tiling.chunks * CHUNK_BYTES // sweep.element_bytes
         weights = padded(sweep.matrix(w_hh, w_hr), tiling.groups * tiling.outputs, depth)
-        shape = f"{sweep.units(2, arrays)}, rnn::Tiling{{{', '.join(map(str, tiling))}}}"
+        shape = f"{sweep.units(2)}, rnn::Tiling{{{', '.join(map(str, tiling))}}}"
         kernel = f"rnn::TiledSweep<rnn::Tiled<{shape}>, {tiling.shared_bytes}>"
-        grid = team.grid("Grid", tiling.blocks, self.teams, self.wave, tiling.shared_bytes)
         zeros = lambda size: cuda.Output((self.wave, size), np.uint8, zeroed=True) if size else None
         mail = {
             "first_team": cuda.WAVE_START,
@@ -111,7 +119,7 @@ class Plan:
             "terms": zeros(TERM_BUFFERS * self.term_bytes),
         }
         parameters = sweep.parameters(arrays._replace(weights=weights))
-        return cuda.launch("_rnn/kernels/tiled.cuh", kernel, grid, parameters, mail)
+        return cuda.launch("_rnn/kernels/tiled.cuh", kernel, self.grid, parameters, mail)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:
@@ -124,6 +132,7 @@ def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:
 
 
 def _tilings(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Tiling]:
+    """Where a message stays in a block, that block owns the units at its other end."""
     width, factor_bytes = round_up(sweep.problem.hidden, 32), sweep.factors * sweep.element_bytes
     depth = width * factor_bytes // CHUNK_BYTES
     for bands, rows in itertools.product((1, 2, 3, 4), _ROWS):
@@ -136,5 +145,5 @@ def _tilings(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Tiling]:
             else:
                 units = round_up(ceil_div(width, groups * slices), 2)
             tiling = Tiling(width, rows, units, groups, slices, bands, chunks, held=0)
-            if units <= 2 * THREADS and tiling.slots * slices * 2 * sweep.sums <= 64:  # The words that it waits for.
+            if units <= 2 * THREADS and tiling.slots * slices * 2 * sweep.sums <= _MOST_AWAITED_WORDS:
                 yield tiling

@@ -81,9 +81,7 @@ struct Mailbox {
 
   // Every thread calls it after its last Send of a message.
   __device__ static void Publish() {
-#ifndef NO_FENCE
     if constexpr (Code::kWipes) asm volatile("fence.acq_rel.gpu;" ::: "memory");
-#endif
   }
 
   // Waits for the pieces at `offset_of(i)`, all at once. A piece whose offset is negative is left undefined.

@@ -123,7 +123,8 @@ class WarpWeights {
       for (int band = 0; band < kBands; ++band) {
         float4 sums[2] = {};
 #pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) fragments_[band][chunk].MultiplyAdd(factors[chunk], sums[0], sums[1]);
+        for (int chunk = 0; chunk < kChunks; ++chunk)
+          fragments_[band][chunk].MultiplyAdd(factors[chunk], sums[0], sums[1]);
         take(band, Total<E>(sums[0], sums[1]));
       }
     } else {
@@ -132,7 +133,8 @@ class WarpWeights {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const uint4 factor = factor_of(chunk);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) fragments_[band][chunk].MultiplyAdd(factor, sums[band][0], sums[band][1]);
+        for (int band = 0; band < kBands; ++band)
+          fragments_[band][chunk].MultiplyAdd(factor, sums[band][0], sums[band][1]);
       }
 #pragma unroll
       for (int band = 0; band < kBands; ++band) take(band, Total<E>(sums[band][0], sums[band][1]));

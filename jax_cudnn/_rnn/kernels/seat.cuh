@@ -2,6 +2,7 @@
 //
 // A team serves one, two or four tiles of 8 rows, in one direction of one group, and stops at its longest row. A block
 // keeps at most 128 KB of w_hh. The blocks trade one message a step, so a step needs no launch and reads no weights.
+// A plain RNN's weights and bias are padded to four gates.
 #pragma once
 
 #include "_cuda/kernels/async_copy.cuh"
@@ -22,7 +23,8 @@ struct Shape {
   static constexpr Link kLink = kClustered ? Link::kCluster : Link::kGrid;
   static_assert(kTiles == 1 || !kClustered);
   template <typename Code, int kCapacity>
-  using Mail = Conditional<kClustered || (kTiles > 1), Exchange<kLink, kCapacity, kTiles>, PolledExchange<Code, kCapacity>>;
+  using Mail =
+      Conditional<kClustered || (kTiles > 1), Exchange<kLink, kCapacity, kTiles>, PolledExchange<Code, kCapacity>>;
   static constexpr int kRowBytes = kDepth * sizeof(E);
   static constexpr int kCells = kUnits * kTileRows;                           // of a block's tile
   static constexpr int kSlots = (kTiles * kCells + kThreads - 1) / kThreads;  // cells of a thread

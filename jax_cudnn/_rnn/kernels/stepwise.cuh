@@ -29,7 +29,8 @@ __global__ __launch_bounds__(kThreads) void SingleStep(const __grid_constant__ S
   const int weight_set = line / sweep.batch;
   const int64_t pair = (int64_t{line} * sweep.hidden + unit) / 2;
   const Track track(sweep, weight_set, line % sweep.batch, unit);
-  const Place place = track.At(sweep, Clock(sweep, weight_set, sweep.steps, Units::kBackward)(*step.first + step.later));
+  const Place place =
+      track.At(sweep, Clock(sweep, weight_set, sweep.steps, Units::kBackward)(*step.first + step.later));
 
   Units units;
   units.Begin(sweep, track, weight_set, unit);
@@ -44,7 +45,8 @@ __global__ __launch_bounds__(kThreads) void SingleStep(const __grid_constant__ S
   units.End(sweep, track);
   float factors[2 * kFactors];
 #pragma unroll
-  for (int i = 0; i < 2 * kFactors; ++i) factors[i] = units.FactorAt(i / kFactors * Units::kFactors + gate_of(i % kFactors));
+  for (int i = 0; i < 2 * kFactors; ++i)
+    factors[i] = units.FactorAt(i / kFactors * Units::kFactors + gate_of(i % kFactors));
   StoreElements<E>(step.factors, pair * 2 * kFactors, factors);
 }
 

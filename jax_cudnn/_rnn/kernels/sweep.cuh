@@ -15,8 +15,8 @@ struct Sweep {
 
   const int* lengths;   // [G, B]
   const int* clear;     // [G, B, T, D], nonzero where a step is entered with a zero state; or null
-  const void* weights;  // forward [G, D, H, 4, H]; backward its transpose, [G, D, H, H*4]
-  const float* bias;    // forward only, [G, D, H, 4]
+  const void* weights;  // forward [G, D, H*N, H]; backward its transpose. Each kernel says how it is padded.
+  const float* bias;    // forward only, [G, D, H*N]
 
   //                     forward                         backward
   const void* input;     // projections [G, B, T, D, H, N]  dy [G, B, T, D, H]

@@ -18,9 +18,9 @@ namespace jax_cudnn::rnn {
 
 // As tiled.py chose it.
 struct Tiling {
-  int width;   // H, rounded up to whole chunks.
-  int rows;    // Of a team.
-  int units;   // That a block owns.
+  int width;  // H, rounded up to whole chunks.
+  int rows;   // Of a team.
+  int units;  // That a block owns.
   int groups, slices;
   int bands;   // Of a warp.
   int chunks;  // Of a slice.
@@ -107,7 +107,8 @@ struct Tiled {
       }
       typename Units::Input inputs[kSlots] = {};  // They arrive during the product.
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) Units::Fetch(sweep, tracks[slot].At(sweep, clock(n)), inputs[slot], kLoad);
+      for (int slot = 0; slot < kSlots; ++slot)
+        Units::Fetch(sweep, tracks[slot].At(sweep, clock(n)), inputs[slot], kLoad);
       __syncthreads();
 
       weights.template Multiply<kRows>(own_factors, [&](int band, int tile, float4 v) {
