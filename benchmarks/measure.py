@@ -72,11 +72,11 @@ def torch_types(dtype: Any) -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16] if jax.numpy.dtype(dtype).itemsize == 2 else [torch.float32]
 
 
-def milliseconds(fn: Callable[[], Any]) -> float:
-    """Warms up, then queues about 30 ms of calls and waits once; the median of five such runs."""
+def milliseconds(fn: Callable[[], Any], queued_ms: float = 30) -> float:
+    """Warms up, then queues about so many ms of calls and waits once; the median of five such runs."""
     calls = 1
     for _ in range(3):
-        calls = int(np.clip(30 / _run(fn, calls), 1, 500))
+        calls = int(np.clip(queued_ms / _run(fn, calls), 1, 500))
     return statistics.median(_run(fn, calls) for _ in range(5))
 
 

@@ -16,6 +16,8 @@ from measure import jax
 
 import jax_cudnn as jc
 
+QUEUED_MS = 5  # In each timed run.
+
 
 def grid(cell: str, dtype: str, *sizes: tuple[int, ...], **options: Any) -> list[Shape]:
     """Every combination of the steps, the batches and the widths."""
@@ -59,7 +61,7 @@ def prepare(shape: Shape) -> dict[str, Any]:
 def measure_point(shape: Shape, compiled: dict[str, Any]) -> float:
     """Prints the times, and returns the share by which the default's is above the least."""
     args = jax.tree.map(lambda s: measure.normal(s, shape.hidden**-0.5), arguments(shape))
-    times = {name: measure.milliseconds(lambda fn=fn: fn(*args)) for name, fn in compiled.items()}
+    times = {name: measure.milliseconds(lambda fn=fn: fn(*args), QUEUED_MS) for name, fn in compiled.items()}
     default = jc.explain(shape.ours(None), *args)[0].split()[1]
     print(
         f"{shape.cell}; {shape}: {default} | ms:",
