@@ -72,7 +72,8 @@ struct Mailbox {
 
   template <typename T>
   __device__ void Send(int n, int offset, const T& value) const {
-    auto words = __builtin_bit_cast(Words<sizeof(T) / 4>, value);
+    Words<sizeof(T) / 4> words;  // NVRTC 12.4 casts only to a type that it has already laid out.
+    words = __builtin_bit_cast(decltype(words), value);
 #pragma unroll
     for (uint32_t& word : words.at) word = Code::Encode(n, word);
     StoreRelaxed(Buffer(n) + offset, words);
