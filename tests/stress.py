@@ -223,6 +223,7 @@ def scaling(options):
 def sanitizer(options):
     """NVIDIA's compute-sanitizer finds no bad access and no race in any of our kernels."""
     os.environ["XLA_FLAGS"] += " --xla_gpu_enable_command_buffer="  # The tools then see each launch by itself.
+    os.environ["XLA_FLAGS"] += f" --xla_gpu_gemm_rewrite_size_threshold={2**40}"  # racecheck crashes on cuBLAS.
 
     def watch(tool, job):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=jax_cudnn"]

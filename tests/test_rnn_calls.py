@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpus import GPUS, planning_for
 from jax.experimental import checkify
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -98,10 +99,11 @@ def test_a_masked_gradient_is_two_kernels_and_scatters_no_floats():
     assert set(re.findall(r"stablehlo.scatter.*\n.*?tensor<(\w+)>", text)) == {"i32"}
 
 
-@needs_ampere
-def test_the_default_counts_the_rows_of_all_batch_axes():
-    run = partial(jc.rnn, weights=jc.init_weights(jax.random.key(0), "rnn", 1, 256))
-    assert "slower for 40000 rows" in str(jc.explain(run, np.zeros((200, 200, 2, 1), "f"), platform="cuda"))
+def test_the_default_counts_the_rows_of_all_batch_axes(installed):
+    run = partial(jc.gru, weights=jc.init_weights(jax.random.key(0), "gru", 1, 256))
+    with planning_for(GPUS["T4"]):
+        lines = [jc.explain(run, np.zeros((*rows, 16, 1), "f"), platform="cuda") for rows in ((20,), (20, 20))]
+    assert [line.split()[1] for (line,) in lines] == ["xla", "cudnn"]
 
 
 @needs_ampere

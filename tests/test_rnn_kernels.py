@@ -96,6 +96,20 @@ def test_stepwise_around_whole_turns_of_its_loop(cell, steps):
 
 @gpu
 @needs_ampere
+@every_kind
+@pytest.mark.parametrize("steps", [1, 11])
+def test_operands_that_are_slices_and_results_that_go_into_slices(steps, kind):
+    """XLA pads a 16-bit product of 28 rows and slices its result, and would merge such slices with a launch."""
+    case = Case("lstm", "bfloat16", 28, steps, hidden=16, ragged=True)
+    case.check("fused")
+    (x, weights, *_), _ = case.data()
+    xs = np.stack([np.nan_to_num(x)] * 2)
+    run = lambda name: jax.lax.map(lambda x: jc.lstm(x, weights, implementation=name), xs)
+    assert_close(run("fused"), run("xla"), TOLERANCES["bfloat16"])
+
+
+@gpu
+@needs_ampere
 @pytest.mark.parametrize(
     "cell, dtype, batch, hidden, projection",
     [

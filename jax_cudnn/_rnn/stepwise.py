@@ -80,10 +80,15 @@ class Plan:
         for matrix in matrices:
             dtype = jnp.float32 if matrix is matrices[-1] else matrix.dtype
             sums = jnp.matmul(sums, matrix, precision=sweep.problem.precision, preferred_element_type=dtype)
-        outputs = {name: cuda.Output(a.shape, a.dtype, over=a) for name, a in carry.written.items()}
+        # Where an operand is a slice, or a result goes into one, XLA merges that with the launch, and results then no
+        # longer start as the operands that they take over. The barriers keep them apart.
+        read = ["input", "carries"] if sweep.backward else [] if sweep.trains else ["input"]
+        given = {name: getattr(arrays, name) for name in ("lengths", "clear", "bias", *read)}
+        given, written, first, sums = lax.optimization_barrier((given, carry.written, first, sums))
+        outputs = {name: cuda.Output(a.shape, a.dtype, over=a) for name, a in written.items()}
         factors = cuda.Output(carry.factors.shape, carry.factors.dtype)
         # What a result overwrites is read from that result.
-        places: dict[str, Any] = outputs | {"h0": outputs["h1"], "c0": outputs.get("c1")}
+        places: dict[str, Any] = given | outputs | {"h0": outputs["h1"], "c0": outputs.get("c1")}
         if sweep.backward:
             places["slopes"] = outputs["output"]
         elif sweep.trains:
@@ -99,7 +104,7 @@ class Plan:
             sweep.parameters(arrays._replace(**places)),
             {"first": first, "later": later, "sums": sums, "factors": factors},
         )
-        return _Carry(out[factors], {name: out[output] for name, output in outputs.items()})
+        return lax.optimization_barrier(_Carry(out[factors], {name: out[output] for name, output in outputs.items()}))
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:

@@ -18,6 +18,7 @@ from jax_cudnn._rnn.sweep import Arrays, Sweep, round_up
 _MAX_TILES = 4
 # In microseconds.
 _SET_UP, _CLUSTER_LATENCY, _GRID_LATENCY, _PER_WEIGHT_BYTE, _PER_TERM_BYTE = 5, 0.38, 1.1, 4.1e-6, 3.2e-5
+_SHARED_STEP = 0.72  # Of its time alone, where blocks on one multiprocessor hide each other's latency.
 _CLUSTERS_FILL = 0.9  # A cluster lies within one group of multiprocessors, so some are left over.
 _RESERVED_BYTES, _ALLOCATION_BYTES = 1024, 128  # The driver adds to a block's shared memory, and rounds it up.
 
@@ -124,7 +125,7 @@ class Plan:
         weight_bytes = 4 * variant.units * variant.depth * sweep.element_bytes
         work = _PER_WEIGHT_BYTE * weight_bytes * variant.tiles * sweep.products
         if variant.clustered:
-            step, waves = _CLUSTER_LATENCY + work, max(1, self.teams * self.blocks / multiprocessors)
+            step, waves = _CLUSTER_LATENCY + work, max(1, _SHARED_STEP * self.teams * self.blocks / multiprocessors)
             if variant.launch_bound == 1:
                 waves = ceil_div(self.teams, max(1, int(_CLUSTERS_FILL * multiprocessors) // self.blocks))
         else:

@@ -12,11 +12,11 @@ from jax_cudnn._scan.step import Loop
 
 # In microseconds on Hopper: the least that a step of `lax.scan` takes, rolled and unrolled; what each product and each
 # reduction adds, since XLA gives it a kernel of its own; and our kernel's set-up.
-_ROLLED_STEP, _UNROLLED_STEP, _XLA_KERNEL, _SET_UP = 8, 1, 1.5, 30
+_ROLLED_STEP, _UNROLLED_STEP, _XLA_KERNEL, _SET_UP = 8, 1, 1.5, 25
 _OWN_KERNELS = {"dot_general", "reduce_sum", "reduce_max", "reduce_min"}
 # What one multiprocessor does in a microsecond, when XLA has enough work for all of them.
 _BYTES, _PRODUCT_BYTES = 20_000, 4_000_000  # The second counts a multiplication and an addition as the factor's bytes.
-_MARGIN = 1.25
+_MARGIN = 1.4  # It also covers the products for all steps at once, which XLA may run poorly where they are narrow.
 _SPARE_BYTES, _GROWTH = 2**25, 8  # An array for all steps may be this large, or this many times the scan's own.
 
 
