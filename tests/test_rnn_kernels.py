@@ -103,7 +103,7 @@ def test_operands_that_are_slices_and_results_that_go_into_slices(steps, kind):
     case = Case("lstm", "bfloat16", 28, steps, hidden=16, ragged=True)
     case.check("fused")
     (x, weights, *_), _ = case.data()
-    xs = np.stack([np.nan_to_num(x)] * 2)
+    xs = np.stack([np.nan_to_num(x.astype("f")).astype(x.dtype)] * 2)
     run = lambda name: jax.lax.map(lambda x: jc.lstm(x, weights, implementation=name), xs)
     assert_close(run("fused"), run("xla"), TOLERANCES["bfloat16"])
 
