@@ -15,7 +15,7 @@ from gpus import GPUS, planning_for
 from jax.experimental import checkify
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from random_rnn import FUSED, Case, apply, implementations
+from random_rnn import FUSED, Case, apply, forcing, implementations
 from stand_in import LAUNCHES, cpu_as_gpu, quick_compiles
 from support import CUDNN, assert_close, kernels_in, lower_for_cuda, needs_ampere
 
@@ -90,11 +90,12 @@ def test_a_mask_has_derivatives_of_every_mode():
 
 @pytest.mark.extension
 @needs_ampere
+@forcing("teams")
 def test_a_masked_gradient_is_two_kernels_and_scatters_no_floats():
     (x, weights, *_), _ = Case(dtype="bfloat16", batch=6, hidden=16).data()
     run = lambda x, weights, mask: jc.lstm(x, weights, mask=mask)[0].sum()
     text = lower_for_cuda(jax.value_and_grad(run, (0, 1)), x.reshape(2, 3, 7, 6), weights, np.ones((2, 3, 7)))
-    assert [re.search("Forward|Backward", name)[0] for name in kernels_in(text)] == ["Forward", "Backward"]
+    assert [name.partition("<")[0] for name in kernels_in(text)] == ["rnn::ForwardSweep", "rnn::BackwardSweep"]
     assert "stablehlo.while" not in text
     assert set(re.findall(r"stablehlo.scatter.*\n.*?tensor<(\w+)>", text)) == {"i32"}
 

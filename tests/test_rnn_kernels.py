@@ -221,12 +221,16 @@ def test_the_default_precision_is_obeyed():
 
 @pytest.mark.extension
 @needs_ampere
-def test_inference_saves_nothing_and_training_runs_only_kernels():
+@pytest.mark.parametrize("kind", [None, "teams"])
+def test_inference_saves_nothing_and_training_runs_only_kernels(kind):
     (x, weights, *_), _ = Case(dtype="bfloat16", hidden=16).data()
     run = lambda x: jc.lstm(x, weights, implementation="fused")[0].sum()
-    inference, training = lower_for_cuda(run, x), lower_for_cuda(jax.grad(run), x)
+    with forcing(kind):
+        inference, training = lower_for_cuda(run, x), lower_for_cuda(jax.grad(run), x)
     carries = "x16x2xi16>"
     (alone,), (forward, backward) = kernels_in(inference), kernels_in(training)
     assert "Forward" in alone and carries not in inference
     assert "Forward" in forward and "Backward" in backward and carries in training
+    if kind == "teams":  # One kernel of theirs serves both.
+        assert alone == forward and "BackwardSweep" in backward
     assert "stablehlo.while" not in training

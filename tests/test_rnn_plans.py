@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gpus import GPUS, planning_for
+from random_rnn import forcing
 
 import jax_cudnn as jc
 from jax_cudnn._core import extension
@@ -50,7 +51,9 @@ def test_teams_cover_the_problem_within_the_limits(name):
             resident = math.ceil(grid.wave * blocks / gpu.multiprocessors)
             assert grid.cooperative and 1 <= resident <= variant.launch_bound
             assert resident * (grid.shared_bytes + 1024) <= gpu.shared_bytes_per_multiprocessor
-            assert {box.shape[0] for box in plan.mailboxes() if box} == {grid.wave}
+            counters, messages = plan.mailboxes()
+            assert messages.shape[0] == grid.wave
+            assert counters.shape[0] == grid.wave if variant.tiles > 1 else counters is None and messages.zeroed
 
 
 @pytest.mark.parametrize("name", AMPERE_AND_LATER)
@@ -84,11 +87,29 @@ def test_each_kind_of_plan_has_its_sizes(kind, hidden, batch):
         assert isinstance(choice.best(sweep_of(hidden, batch=batch)), kind.Plan)
 
 
-@pytest.mark.parametrize("hidden", [32, 256, 512])
-def test_batches_and_lengths_share_their_kernels(hidden):
+def kernels_for_all_batches(hidden):
+    """The distinct forward kernels that 299 batch sizes and lengths take."""
+    sweeps = [sweep_of(hidden, batch=batch, steps=batch + 1, directions=2) for batch in range(1, 300)]
     with planning_for(GPUS["H100"]):
-        plans = [choice.best(sweep_of(hidden, batch=batch, steps=20 * batch)) for batch in range(1, 57)]
-    assert len({(type(plan), plan.grid.threads, plan.grid.shared_bytes, plan.grid.cluster) for plan in plans}) == 1
+        plans = list(map(choice.best, sweeps))
+    variants = {
+        narrow.Plan: lambda plan: (plan.width, plan.ahead),
+        teams.Plan: lambda plan: plan.variant.kernel,
+        tiled.Plan: lambda plan: plan.tiling,
+        stepwise.Plan: lambda plan: None,
+    }
+    return {variants[type(plan)](plan) for plan in plans}
+
+
+@pytest.mark.parametrize("hidden, count", [(256, 1), (512, 1), (1024, 3)])
+@forcing("teams")
+def test_batches_and_lengths_share_the_kernels_of_teams(hidden, count):
+    assert len(kernels_for_all_batches(hidden)) == count
+
+
+@pytest.mark.parametrize("hidden, count", [(32, 1), (256, 1), (512, 5), (1024, 7)])
+def test_batches_and_lengths_share_their_kernels(hidden, count):
+    assert len(kernels_for_all_batches(hidden)) == count
 
 
 def test_a_team_that_no_cluster_holds_is_cooperative():
