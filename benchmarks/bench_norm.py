@@ -4,7 +4,6 @@ Divisive normalization's peer is the fast way in plain JAX, with the square expa
 same plain JAX. The memory floor is the time to move each input and result of both passes once, at a copy's speed.
 """
 
-import functools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -49,12 +48,6 @@ def with_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@functools.cache
-def bytes_per_ms() -> float:
-    x = measure.normal(jax.ShapeDtypeStruct((2**27,), "float32"))
-    return 2 * x.nbytes / measure.in_jax("copy", jnp.negative, x)().times["copy"]
-
-
 def make_row(
     fn: Callable[..., Any], size: int, axes: tuple[int, ...], arrays: list[Any], target: float | None = None
 ) -> Row:
@@ -70,7 +63,7 @@ def make_row(
         [peer := measure.in_jax("JAX", plain, *arrays)],
         expected=lambda: peer().results,
         tolerance=1e-5 if x.dtype == jnp.float32 else 1e-2,
-        floor=lambda: moved / bytes_per_ms(),
+        floor=lambda: moved / measure.bytes_per_ms(),
     )
 
 

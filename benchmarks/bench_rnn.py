@@ -1,6 +1,7 @@
 """Recurrent layers: the output and all gradients, beside PyTorch, Flax and jax.experimental.rnn."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +11,16 @@ import measure
 import numpy as np
 from jax.experimental import rnn as experimental
 from measure import Contender, TorchCall, jax, torch
-from row import Ours, Row, ours
+from row import Cost, Ours, Row, ours
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jax_cudnn as jc
 
 jnp = jax.numpy
+MEMORY_LIMIT = 1.25  # Of PyTorch's peak.
+# The most bytes of w_hh that a block and a cluster hold on an H100, and the ms of the shortest step that we have timed
+# within one of them, or through global memory.
+EXCHANGES = {483 * 1024: 0.13e-3, 16 * 483 * 1024: 0.3e-3, math.inf: 0.95e-3}
 
 
 class Data(NamedTuple):
@@ -48,7 +53,7 @@ class Shape:
 
     def __str__(self) -> str:
         traits = {
-            "GRU": self.cell == "gru",
+            self.cell.upper(): self.cell != "lstm",
             self.dtype: self.dtype != "bfloat16",
             f"`{self.precision}`": self.precision,
             f"{self.layers} layers": self.layers > 1,
@@ -67,16 +72,18 @@ class Shape:
 
     @property
     def tolerance(self) -> float:
-        return 2e-2 if self.dtype != "float32" else 1e-4 if self.precision == "highest" else 2e-3
+        return {"float32": 1e-4 if self.precision == "highest" else 2e-3, "float64": 1e-10}.get(self.dtype, 2e-2)
+
+    def weights(self) -> Any:
+        """Their shapes."""
+        sizes = dict(num_layers=self.layers, bidirectional=self.bidirectional, projection_size=self.projection)
+        return jax.eval_shape(
+            lambda: jc.init_weights(jax.random.key(0), self.cell, self.features, self.hidden, dtype=self.dtype, **sizes)
+        )
 
     def data(self) -> Data:
         rng, outputs = np.random.default_rng(0), (1 + self.bidirectional) * (self.projection or self.hidden)
-        sizes = dict(num_layers=self.layers, bidirectional=self.bidirectional, projection_size=self.projection)
-        shapes = jax.eval_shape(
-            lambda: jc.init_weights(jax.random.key(0), self.cell, self.features, self.hidden, dtype=self.dtype, **sizes)
-        )
-        bound = self.hidden**-0.5
-        weights = jax.tree.map(lambda s: rng.uniform(-bound, bound, s.shape).astype(s.dtype), shapes)
+        weights = jax.tree.map(partial(measure.uniform, bound=self.hidden**-0.5), self.weights())
         normal = lambda n: measure.normal(jax.ShapeDtypeStruct((self.batch, self.steps, n), self.dtype))
         lengths = rng.integers(self.steps // 2, self.steps + 1, self.batch) if self.ragged else None
         resets = rng.random((self.batch, self.steps)) < 0.02 if self.resets else None
@@ -102,7 +109,9 @@ class Shape:
 def pytorch(shape: Shape, dtype: torch.dtype, data: Data) -> TorchCall:
     """PyTorch at its best: time-major, and packed beforehand."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = shape.precision != "highest"
-    kind = {"lstm": partial(torch.nn.LSTM, proj_size=shape.projection or 0), "gru": torch.nn.GRU}[shape.cell]
+    kind = {"lstm": partial(torch.nn.LSTM, proj_size=shape.projection or 0), "gru": torch.nn.GRU, "rnn": torch.nn.RNN}[
+        shape.cell
+    ]
     module = kind(
         shape.features, shape.hidden, shape.layers, bidirectional=shape.bidirectional, device="cuda", dtype=dtype
     )
@@ -175,18 +184,51 @@ def in_float32_xla(shape: Shape, data: Data) -> Any:
     return jax.jit(shape.ours("xla"))(*jax.tree.map(lambda a: a.astype("f") if a.dtype == shape.dtype else a, data))
 
 
+def floor(shape: Shape, data: Data) -> float:
+    """The least ms that the arithmetic takes, or moving the arguments and results once, or the steps' exchanges."""
+    real_steps = shape.steps * shape.batch if data.lengths is None else int(np.sum(data.lengths))
+    products = sum(w.size for w in jax.tree.leaves(data.weights) if w.ndim == 2) * real_steps * (1 + 2 * shape.training)
+    moved = sum(a.nbytes for a in jax.tree.leaves((data.x, data.weights, data.dy))) * (1 + shape.training)
+    exchange = next(ms for most, ms in EXCHANGES.items() if data.weights[0].w_hh.nbytes <= most)
+    return max(
+        products / measure.multiplications_per_ms(shape.dtype, shape.precision != "highest"),
+        moved / measure.bytes_per_ms(),
+        shape.layers * shape.steps * (1 + shape.training) * exchange,
+    )
+
+
+def beside_pytorch(shape: Shape, target: float | None, native: Sequence[str]) -> tuple[Row, Data]:
+    """The default, beside PyTorch and `"xla"`."""
+    data, peaks = shape.data(), []
+
+    def in_torch(dtype: torch.dtype) -> Contender:
+        def noting_its_peak() -> measure.Measurement:
+            peaks.append((done := measure.in_torch(partial(pytorch, shape, dtype, data))()).megabytes)
+            return done
+
+        return Contender(noting_its_peak)
+
+    row = Row(
+        str(shape),
+        target,
+        ours(shape.ours, *data, short=shape.is_short, scans=True, native=native),
+        peers=[] if shape.resets else list(map(in_torch, measure.torch_types(shape.dtype))),
+        expected=partial(in_float32_xla if shape.resets else in_float64, shape, data),
+        tolerance=shape.tolerance,
+        floor=partial(floor, shape, data),
+        costs=lambda megabytes: {"Memory ratio": Cost(megabytes / min(peaks), MEMORY_LIMIT)} if peaks else {},
+    )
+    return row, data
+
+
 def default_row(shape: Shape, target: float | None = None) -> Row:
-    data, peers = shape.data(), []
-    if not shape.resets:
-        peers += [measure.in_torch(partial(pytorch, shape, t, data)) for t in measure.torch_types(shape.dtype)]
+    row, data = beside_pytorch(shape, target, native=("fused", "cudnn"))
     if not shape.projection:
-        peers += flax(shape, data)
+        row.peers += flax(shape, data)
     is_huge = shape.steps * shape.batch * shape.hidden >= 2**26  # jax.experimental.rnn asks for 52 GB in basecall.
     if shape.cell == "lstm" and not (shape.projection or is_huge):
-        peers.append(jax_experimental(shape, data))
-    expected = partial(in_float32_xla if shape.resets else in_float64, shape, data)
-    own = ours(shape.ours, *data, short=shape.is_short, scans=True)
-    return Row(str(shape), target, own, peers, expected, shape.tolerance)
+        row.peers.append(jax_experimental(shape, data))
+    return row
 
 
 def cudnn_row(shape: Shape, target: float | None = None, eager: bool = False) -> Row:
@@ -195,7 +237,9 @@ def cudnn_row(shape: Shape, target: float | None = None, eager: bool = False) ->
     own = Ours("cudnn", measure.in_jax("ours", shape.ours("cudnn"), *data), [], [])
     peers = [measure.in_torch(partial(pytorch, shape, t, data), not eager) for t in measure.torch_types(shape.dtype)]
     about = f'{shape}; `"cudnn"` named' + ", beside eager PyTorch" * eager
-    return Row(about, target, own, peers, partial(in_float64, shape, data), shape.tolerance)
+    return Row(
+        about, target, own, peers, partial(in_float64, shape, data), shape.tolerance, floor=partial(floor, shape, data)
+    )
 
 
 lstm, gru = partial(Shape, "lstm"), partial(Shape, "gru")

@@ -62,14 +62,24 @@ class TorchCall(NamedTuple):
 
 def normal(like: Any, scale: float = 1.0) -> jax.Array:
     """Random values of a shape and dtype. PyTorch draws them, as it needs no compiling."""
-    draw = torch.randn(like.shape, device="cuda", dtype=getattr(torch, like.dtype.name)) * scale
+    return _from_torch(torch.randn(like.shape, device="cuda", dtype=getattr(torch, like.dtype.name)) * scale)
+
+
+def uniform(like: Any, bound: float) -> jax.Array:
+    return _from_torch(
+        torch.empty(like.shape, device="cuda", dtype=getattr(torch, like.dtype.name)).uniform_(-bound, bound)
+    )
+
+
+def _from_torch(tensor: torch.Tensor) -> jax.Array:
     torch.cuda.synchronize()
-    return jax.dlpack.from_dlpack(draw)
+    return jax.dlpack.from_dlpack(tensor)
 
 
 def torch_types(dtype: Any) -> list[torch.dtype]:
     """The types that PyTorch may choose from for data of this type."""
-    return [torch.bfloat16, torch.float16] if jax.numpy.dtype(dtype).itemsize == 2 else [torch.float32]
+    dtype = jax.numpy.dtype(dtype)
+    return [torch.bfloat16, torch.float16] if dtype.itemsize == 2 else [getattr(torch, dtype.name)]
 
 
 def milliseconds(fn: Callable[[], Any], queued_ms: float = 30) -> float:
@@ -78,6 +88,20 @@ def milliseconds(fn: Callable[[], Any], queued_ms: float = 30) -> float:
     for _ in range(3):
         calls = int(np.clip(queued_ms / _run(fn, calls), 1, 500))
     return statistics.median(_run(fn, calls) for _ in range(5))
+
+
+@functools.cache
+def bytes_per_ms() -> float:
+    x = normal(jax.ShapeDtypeStruct((2**27,), "float32"))
+    return 2 * x.nbytes / in_jax("copy", jax.numpy.negative, x)().times["copy"]
+
+
+@functools.cache
+def multiplications_per_ms(dtype: str, tf32: bool) -> float:
+    """Of a large matrix product."""
+    torch.backends.cuda.matmul.allow_tf32, size = tf32, 4096
+    square = torch.ones(size, size, device="cuda", dtype=getattr(torch, dtype))
+    return size**3 / milliseconds(lambda: square @ square)
 
 
 def _run(fn: Callable[[], Any], calls: int) -> float:

@@ -53,7 +53,7 @@ def suite_table(rows: list[Figures]) -> str:
         lines.append(
             [row["name"], row["about"], row["runs"], *verdict, *times, *map(number, (row["MB"], row["peer MB"]))]
         )
-        lines[-1] += [number(row["costs"][label][0]) for label in costs]
+        lines[-1] += [number(row["costs"].get(label, [None])[0]) for label in costs]
     return table(3, lines)
 
 

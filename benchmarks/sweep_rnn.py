@@ -42,9 +42,7 @@ SWEEP = [
 def arguments(shape: Shape) -> Any:
     """x, weights and dy, as shapes; no lengths and no resets."""
     sequence = lambda width: jax.ShapeDtypeStruct((shape.batch, shape.steps, width), shape.dtype)
-    options = {"dtype": shape.dtype, "projection_size": shape.projection}
-    init = lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.hidden, shape.hidden, **options)
-    return sequence(shape.hidden), jax.eval_shape(init), sequence(shape.projection or shape.hidden), None, None
+    return sequence(shape.hidden), shape.weights(), sequence(shape.projection or shape.hidden), None, None
 
 
 def prepare(shape: Shape) -> dict[str, Any]:

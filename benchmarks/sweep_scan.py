@@ -59,6 +59,8 @@ SWEEP = [
     *grid(KINDS, (16,), (16384, 65536), (16, 128)),
     *grid(KINDS, (64,), (1024, 16384), (128,), training=False),
     *grid(KINDS, (64,), (16, 128, 1024), (512, 1024), dtype="bfloat16"),  # Wide cells.
+    *grid(("concat_lstm", "reset_gru"), (64,), (16, 128), (1536, 2048), dtype="bfloat16"),  # Weights in shared memory.
+    *grid(("concat_lstm", "original_gru"), (64,), (16, 256), (512,)),
     *grid(KINDS, (4096,), (1,), (32,)),  # Long loops.
     *grid(tuple(cell for cell in CELLS if cell not in KINDS), (8, 64), (32, 2048), (128,)),
 ]

@@ -4,6 +4,7 @@ Run it with an operation and a dtype. Each operation yields pairs of a function 
 Which variant a size takes depends on the GPU.
 """
 
+import dataclasses
 import faulthandler
 import itertools
 import re
@@ -18,14 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 import random_ctc
 import random_norm
-from random_rnn import forcing
+from random_rnn import CELLS, Case, forcing, problem_of
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import extension
-from jax_cudnn._rnn import fused, teams
-from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
-from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._core import checks, extension
+from jax_cudnn._rnn import choice, fused
 from jax_cudnn._rnn.sweep import Sweep
 
 rng = np.random.default_rng(0)
@@ -44,7 +43,9 @@ def scan(dtype):
     normal = lambda *shape: rng.normal(0, 0.1, shape).astype(jnp.dtype(dtype))
     past_a_cluster = min(600, 32 * cuda.target().multiprocessors - 8)
     widths = 72, 20, 264, 40, 136, 72, past_a_cluster, 20, 1001
-    for cell, width in [*zip(cells.CELLS.values(), widths, strict=True), (cells.slstm, 256)]:  # Heads of two blocks.
+    extras = [(cells.slstm, 256)]  # Heads of two blocks.
+    extras += [(cells.concat_lstm, 488)] * (dtype == "float32")  # On an H100, weights in shared memory.
+    for cell, width in [*zip(cells.CELLS.values(), widths, strict=True), *extras]:
         if cell is cells.diagonal or cuda.target().capability >= (8, 0):
             params, init, step = cell(normal, 5, width)
             yield partial(both_passes, init, step), (params, normal(3, 9, 5), rng.random((3, 9)) < 0.3)
@@ -58,29 +59,26 @@ def _centred(x):
 
 
 def rnn(dtype):
-    """The serial part alone, and with lengths unchecked."""
-
-    def problem_of(i, clusters, batch, hidden):
-        precision = "highest" if i % 3 == 2 else None
-        options = (i % 2 == 1,), True, True, 0.0, None, False, jnp.dtype(dtype), precision, clusters
-        return Problem([LSTM, GRU, *BY_ACTIVATION.values()][i % 4], batch, 3, hidden, hidden, None, *options)
-
-    sizes = [("teams", True, 9, hidden) for hidden in ((104, 248) if dtype == "float32" else (104, 248, 376, 504))]
-    for hidden in (248, 504, 1000):
-        for plan in teams.plans(Sweep(problem_of(0, False, 1, hidden), 1, 1, False), cuda.target())[:1]:
-            filling = max(1, cuda.target().multiprocessors // plan.blocks)
-            sizes += [("teams", False, batch, hidden) for batch in (5, 8 * filling + 5, 32 * filling - 3)]
-    sizes += [("narrow", True, 5, hidden) for hidden in (8, 40, 88)]
-    sizes += [("tiled", True, batch, hidden) for batch, hidden in ((5, 72), (45, 136), (21, 264), (9, 296))]
-    sizes += [("stepwise", True, 5, hidden) for hidden in (8, 136, 520)]
+    """Both passes of each kind of plan, with lengths unchecked."""
+    sizes = [("stepwise", True, 5, hidden) for hidden in (8, 136, 1040)]
+    sizes += [("narrow", True, 5, hidden) for hidden in (8, 40, 64, 88, 120)]
+    sizes += [("teams", True, 9, hidden) for hidden in (104, 248, 376, 504, 632, 760)]
+    sizes += [("teams", False, batch, hidden) for batch, hidden in ((5, 248), (77, 504), (13, 760), (13, 1000))]
+    sizes += [("tiled", True, batch, hidden) for batch, hidden in ((5, 72), (45, 136), (21, 264), (9, 296), (9, 40))]
+    sizes += [("pipelined", True, batch, hidden) for batch, hidden in ((5, 8), (70, 72), (135, 136), (1100, 264))]
     for i, (kind, clusters, batch, hidden) in enumerate(sizes):
-        problem = problem_of(i, clusters, batch, hidden)
-        normal = lambda *shape, dtype="float32": rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
-        gates = hidden * (4 if problem.cell.is_gated else 1)
-        weights = normal(1, gates, hidden, dtype=dtype), normal(1, gates), None
-        inputs = normal(batch, 3, 1, gates, dtype=dtype), (normal(batch, 1, hidden),) * problem.cell.states
-        indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)), normal(batch, 3, 1) > 0.1
-        yield partial(_both_sweeps, problem, forcing(kind, i if kind == "tiled" else None)), (weights, inputs, indices)
+        precision = "highest" if i % 3 == 2 and kind != "pipelined" else None
+        case = Case(CELLS[i % 4], dtype, batch, 3, 8, hidden, reverses=(i % 2 == 1,), ragged=True, resets=True)
+        problem = problem_of(dataclasses.replace(case, precision=precision), clusters)
+        if not all(kind in choice.fitting(Sweep(problem, 1, batch, 8, backward)) for backward in (False, True)):
+            continue
+        normal = lambda *shape, dtype=dtype: rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
+        gates = hidden * problem.cell.gates
+        weights = jc.CellWeights(normal(1, gates, 8), normal(1, gates, hidden), normal(1, gates), normal(1, gates))
+        state = (normal(batch, 1, hidden, dtype=checks.accumulator(dtype)),) * problem.cell.states
+        inputs = fused.Inputs(normal(batch, 3, 8), state, (normal(batch, 3, 1, gates),) * 2)
+        indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)).astype(np.int32), normal(batch, 3, 1) > 0.1
+        yield partial(_both_sweeps, problem, forcing(kind, i)), (weights, inputs, indices)
 
 
 def _both_sweeps(problem, plans, *arrays):
@@ -139,7 +137,7 @@ def norm(dtype):
 OPERATIONS = {operation.__name__: operation for operation in (scan, rnn, ctc, conv, norm)}
 JOBS = [
     *itertools.product(OPERATIONS, ("float16", "bfloat16", "float32")),
-    *itertools.product(("conv", "norm"), ("float64",)),
+    *itertools.product(("rnn", "conv", "norm"), ("float64",)),
 ]
 
 

@@ -9,29 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle_rnn
-import pytest
-from support import CUDNN, assert_close, needs_ampere
+from support import assert_close
 
 import jax_cudnn as jc
-from jax_cudnn import _cuda as cuda
 from jax_cudnn._rnn import choice
+from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
+from jax_cudnn._rnn.problem import Problem
 
 CELLS = ("lstm", "gru", "tanh", "relu")
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2}
-FUSED = pytest.param("fused", marks=[pytest.mark.gpu, needs_ampere])
-
-
-def implementations(*names):
-    """As in `support`, but "fused" skips on a GPU that is too old for the recurrent kernels."""
-    marked = {"cudnn": CUDNN, "fused": FUSED}
-    return pytest.mark.parametrize("implementation", [marked.get(n, n) for n in names or ("xla", "cudnn", "fused")])
 
 
 def forcing(kind, seed=None):
     """Makes "fused" take a plan of this kind, or of "any" that fits: the quickest, or with a seed a random one."""
 
     def pick(sweep):
-        fitting = {name: found for name, plans in choice.KINDS.items() if (found := list(plans(sweep, cuda.target())))}
+        fitting = choice.fitting(sweep)
         if kind not in (*fitting, "any"):
             raise NotImplementedError(f"no {kind} plan fits")
         rng = random.Random(seed)
@@ -78,8 +71,6 @@ class Case:
         """The table of what each implementation supports."""
         if implementation == "cudnn":
             return not self.resets and (self.projection or 0) < self.hidden
-        if implementation == "fused":
-            return self.dtype != "float64" and cuda.target().capability >= (8, 0)
         return True
 
     def data(self):
@@ -166,6 +157,28 @@ class Case:
         # Rounding can put a value on the other side of a kink, which changes its gradient wholly.
         has_kinks = (self.cell == "relu" or self.cell_clip) and tolerance > 1e-4
         assert_close(actual[1], expected[1], 1.5 * np.sqrt(tolerance) if has_kinks else tolerance)
+
+
+def problem_of(case, clusters=True):
+    """What a call with this case's options gives its implementation."""
+    return Problem(
+        cell={"lstm": LSTM, "gru": GRU, **BY_ACTIVATION}[case.cell],
+        batch=case.batch,
+        steps=case.steps,
+        hidden=case.hidden,
+        widest_input=case.features,
+        projection=case.projection,
+        reverses=case.reverses,
+        ragged=case.ragged,
+        has_resets=case.resets,
+        dropout=0.0,
+        cell_clip=case.cell_clip,
+        time_major=False,
+        dtype=jnp.dtype(case.dtype),
+        precision=case.precision,
+        allow_clusters=clusters,
+        has_own_state_type=False,
+    )
 
 
 def _first_rows(results):

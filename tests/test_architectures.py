@@ -50,8 +50,6 @@ def test_kernels_compile_and_fit(launches, name, operation):
     gpu, turn = GPUS[name], list(GPUS).index(name)
     if 10 * gpu.capability[0] + gpu.capability[1] not in nvrtc.load().architectures:
         pytest.skip(f"{nvrtc.load()} is older than this GPU")
-    if operation == "rnn" and gpu.capability < (8, 0):
-        pytest.skip("the recurrent kernels need capability 8.0")
     with planning_for(gpu):
         problems = list(every_kernel.OPERATIONS[operation](DTYPES[turn // 3]))
         for fn, args in problems[turn % 3 :: 3] if turn else problems:
@@ -106,4 +104,4 @@ def test_another_batch_or_length_compiles_nothing(installed, call):
 def test_a_t4_gets_all_that_it_can_run(installed):
     with planning_for(GPUS["T4"]):
         choices = {call: jc.explain(*CALLS[call](8, 50), platform="cuda")[0].split()[1] for call in CALLS}
-    assert choices["ctc_loss"] == choices["normalization"] == "fused" and choices["lstm"] != "fused"
+    assert choices["ctc_loss"] == choices["normalization"] == choices["lstm"] == "fused"

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from random_rnn import CELLS, Case, apply, check_random_problem, implementations
-from support import assert_close
+from random_rnn import CELLS, Case, apply, check_random_problem
+from support import assert_close, implementations
 
 import jax_cudnn as jc
 
@@ -124,11 +124,7 @@ def test_a_bad_length_raises_or_spoils_only_its_row(implementation):  # R13
 def test_every_cell_and_dtype(cell, dtype, implementation):
     reverses = {"bfloat16": (False, True), "float32": (True,)}.get(dtype, (False,))
     case = Case(cell, dtype, reverses=reverses, ragged=True, bad_row=True, time_major=dtype == "float16")
-    if case.is_taken_by(implementation):
-        case.check(implementation)
-    else:
-        with pytest.raises(NotImplementedError, match="float64"):
-            case.check(implementation)
+    case.check(implementation)
 
 
 @implementations()
@@ -136,10 +132,10 @@ def test_every_cell_and_dtype(cell, dtype, implementation):
     "options", [dict(projection=5), dict(cell_clip=0.375), dict(projection=5, cell_clip=0.375)], ids=str
 )
 def test_projection_and_clip(options, implementation):
-    dtype = "float32" if implementation == "fused" else "float64"
-    Case("lstm", dtype, layers=2, reverses=(False, True), ragged=True, precision="highest", **options).check(
-        implementation
-    )
+    case = Case("lstm", "float64", layers=2, reverses=(False, True), ragged=True, precision="highest", **options)
+    case.check(implementation)
+    if implementation == "fused":  # It takes other kernels.
+        dataclasses.replace(case, dtype="float32").check(implementation)
 
 
 @implementations("xla", "cudnn", "fused", None)

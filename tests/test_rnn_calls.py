@@ -15,14 +15,14 @@ from gpus import GPUS, planning_for
 from jax.experimental import checkify
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from random_rnn import FUSED, Case, apply, forcing, implementations
+from random_rnn import Case, apply, forcing
 from stand_in import LAUNCHES, cpu_as_gpu, quick_compiles
-from support import CUDNN, assert_close, kernels_in, lower_for_cuda, needs_ampere
+from support import CUDNN, FUSED, assert_close, implementations, kernels_in, lower_for_cuda, needs_ampere
 
 import jax_cudnn as jc
 
 BOTH = (False, True)
-STAND_IN = pytest.param("stand-in", marks=needs_ampere)
+STAND_IN = "stand-in"
 
 
 @pytest.fixture(params=["xla", STAND_IN, FUSED, CUDNN])
@@ -95,16 +95,17 @@ def test_a_masked_gradient_is_two_kernels_and_scatters_no_floats():
     (x, weights, *_), _ = Case(dtype="bfloat16", batch=6, hidden=16).data()
     run = lambda x, weights, mask: jc.lstm(x, weights, mask=mask)[0].sum()
     text = lower_for_cuda(jax.value_and_grad(run, (0, 1)), x.reshape(2, 3, 7, 6), weights, np.ones((2, 3, 7)))
-    assert [name.partition("<")[0] for name in kernels_in(text)] == ["rnn::ForwardSweep", "rnn::BackwardSweep"]
+    assert [re.match(r"rnn::TeamSweep<rnn::(\w+)", name)[1] for name in kernels_in(text)] == ["Gather", "Scatter"]
     assert "stablehlo.while" not in text
     assert set(re.findall(r"stablehlo.scatter.*\n.*?tensor<(\w+)>", text)) == {"i32"}
 
 
-def test_the_default_counts_the_rows_of_all_batch_axes(installed):
-    run = partial(jc.gru, weights=jc.init_weights(jax.random.key(0), "gru", 1, 256))
-    with planning_for(GPUS["T4"]):
-        lines = [jc.explain(run, np.zeros((*rows, 16, 1), "f"), platform="cuda") for rows in ((20,), (20, 20))]
-    assert [line.split()[1] for (line,) in lines] == ["xla", "cudnn"]
+@pytest.mark.extension
+def test_the_default_counts_the_rows_of_all_batch_axes_and_of_vmap():
+    run = partial(jc.gru, weights=jc.init_weights(jax.random.key(0), "gru", 8, 512))
+    kernels = lambda fn, *rows: kernels_in(lower_for_cuda(fn, jax.ShapeDtypeStruct((*rows, 64, 8), "f")))
+    with planning_for(GPUS["H100"]):
+        assert kernels(run, 8) != kernels(run, 512) == kernels(run, 64, 8) == kernels(jax.vmap(run), 64, 8)
 
 
 @needs_ampere

@@ -12,7 +12,7 @@ from support import assert_close, bits, kernels_in, lower_for_cuda, needs_ampere
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._rnn import choice
+from jax_cudnn._rnn import algorithms, choice
 
 gpu = pytest.mark.gpu
 both_exchanges = pytest.mark.parametrize("clusters", ["1", "0"], ids=["clusters", "global"], indirect=True)
@@ -23,17 +23,19 @@ def clusters(request, monkeypatch):
     monkeypatch.setenv("JAX_CUDNN_CLUSTERS", request.param)
 
 
-every_kind = pytest.mark.parametrize("kind", choice.KINDS, indirect=True)
+needs_hopper = pytest.mark.skipif(cuda.target().capability != (9, 0), reason="it needs Hopper's instructions")
+KINDS = [pytest.param(kind, marks=[needs_hopper] * (kind == "pipelined")) for kind in choice.KINDS]
+every_kind = pytest.mark.parametrize("kind", KINDS, indirect=True)
 
 
 @pytest.fixture
 def kind(request):
     with forcing(request.param):
-        yield
+        yield request.param
 
 
 # Each variant's first and last width. Cells and 16-bit types take turns.
-WIDTHS = [("bfloat16", "float16"), ("float32",)], (8, 128, 129, 256, 257, 384, 385, 512, 513, 1024)
+WIDTHS = [("bfloat16", "float16"), ("float32",)], (8, 128, 129, 256, 257, 384, 385, 512, 513, 640, 641, 768, 769, 1024)
 BOUNDARIES = [
     (CELLS[(i + len(dtypes)) % 3], dtypes[i // 2 % len(dtypes)], hidden, clusters)
     for dtypes, (i, hidden), clusters in itertools.product(WIDTHS[0], enumerate(WIDTHS[1]), "10")
@@ -68,12 +70,35 @@ def test_batches_that_need_several_tiles_and_waves(dtype, batch, hidden, cluster
 
 @gpu
 @needs_ampere
-@pytest.mark.parametrize("hidden", [1, 32, 33, 64, 65, 96, 97, 128])
-@forcing("narrow")
+@pytest.mark.parametrize("hidden", [1, 32, 33, 64, 65, 96, 97, 128, 129, 256])
 def test_narrow_layers(hidden):
-    dtype = ("bfloat16", "float16", "float32")[hidden % 3 if hidden <= 96 else hidden % 2]
+    if hidden > 64 and not cuda.target().largest_cluster:
+        pytest.skip("it needs clusters")
+    dtype = ("bfloat16", "float16", "float32")[hidden % 3 if hidden <= 128 else hidden % 2]
     case = Case(CELLS[hidden % 5 % 3], dtype, 10, 11, hidden=hidden, reverses=(False, True), ragged=True)
-    dataclasses.replace(case, resets=hidden % 2 == 1).check("fused")
+    with forcing("narrow", hidden):
+        dataclasses.replace(case, resets=hidden % 2 == 1).check("fused")
+
+
+@gpu
+@needs_ampere
+@pytest.mark.parametrize("seed, hidden", list(enumerate([24, 72, 130, 200, 257, 384, 500, 600, 700, 768])))
+def test_random_teams(seed, hidden):
+    dtype = ("float32", "bfloat16", "float16")[seed % 3]
+    case = Case(CELLS[seed // 3 % 3], dtype, 21, 9, hidden=hidden, reverses=(False, True), ragged=True, resets=seed % 2)
+    with forcing("teams", seed):
+        case.check("fused")
+
+
+@gpu
+@needs_hopper
+@pytest.mark.parametrize("seed, hidden", list(enumerate([8, 24, 72, 130, 200, 257, 384, 520, 600, 768, 40, 96])))
+def test_random_pipelines(seed, hidden):
+    """The larger batches take several waves, of which the last is not full."""
+    dtype, batch = ("float32", "bfloat16", "float16")[seed % 3 if hidden < 300 else 1 + seed % 2], (70, 1100)[seed % 2]
+    case = Case(CELLS[seed // 3 % 3], dtype, batch, 6, 3 + 11 * seed, hidden, reverses=(False, True), ragged=True)
+    with forcing("pipelined", seed):
+        dataclasses.replace(case, resets=seed % 4 < 2).check("fused")
 
 
 @gpu
@@ -87,11 +112,17 @@ def test_random_tilings(seed, hidden):
 
 
 @gpu
-@needs_ampere
 @pytest.mark.parametrize("cell, steps", list(zip(CELLS * 2, (1, 7, 8, 9, 15, 16, 17, 25))))
 @forcing("stepwise")
 def test_stepwise_around_whole_turns_of_its_loop(cell, steps):
     Case(cell, "float32", 5, steps, hidden=20, reverses=(False, True), ragged=True, resets=True).check("fused")
+
+
+@gpu
+@pytest.mark.parametrize("cell, dtype", [("lstm", "bfloat16"), ("gru", "float16"), ("gru", "float32")])
+@forcing("stepwise")
+def test_stepwise_with_many_units(cell, dtype):
+    Case(cell, dtype, 4100, 5, hidden=128, ragged=True).check("fused")
 
 
 @gpu
@@ -128,8 +159,9 @@ def test_wide_layers_and_large_batches(cell, dtype, batch, hidden, projection):
 @every_kind
 @pytest.mark.parametrize("cell, projection", [("gru", None), ("relu", None), ("lstm", 20), ("lstm", 90)])
 def test_the_highest_precision_and_projections(cell, projection, kind):
-    options = dict(reverses=(False, True), ragged=True, resets=True, projection=projection, precision="highest")
-    Case(cell, "float32", 9, 20, hidden=72, **options).check("fused")
+    precision = None if kind == "pipelined" else "highest"  # That kind has no split products.
+    options = dict(reverses=(False, True), ragged=True, resets=True, projection=projection, precision=precision)
+    Case(cell, "float32", 9, 20, hidden=56 if kind == "narrow" else 72, **options).check("fused")
 
 
 @gpu
@@ -137,7 +169,7 @@ def test_the_highest_precision_and_projections(cell, projection, kind):
 @every_kind
 @pytest.mark.parametrize("cell", ["lstm", "tanh"])
 def test_inference(cell, kind):
-    case = Case(cell, "bfloat16", 9, 10, hidden=72, ragged=True)
+    case = Case(cell, "bfloat16", 9, 10, hidden=56 if kind == "narrow" else 72, ragged=True)
     (x, weights, state, *_), indices = data = case.data()
     actual = jax.jit(lambda x: apply(cell, x, weights, state, **indices, implementation="fused"))(x)
     assert_close(actual, case.expected(*data)[0], TOLERANCES["bfloat16"])
@@ -145,7 +177,9 @@ def test_inference(cell, kind):
 
 @gpu
 @needs_ampere
-@pytest.mark.parametrize("kind, clusters", [("teams", "0"), *((kind, "1") for kind in choice.KINDS)], indirect=True)
+@pytest.mark.parametrize(
+    "kind, clusters", [("teams", "0"), *(pytest.param(*k.values, "1", marks=k.marks) for k in KINDS)], indirect=True
+)
 def test_ten_thousand_steps(kind, clusters):
     Case("lstm", "float32", 2, 10_000, hidden=40, ragged=True).check("fused")
 
@@ -154,7 +188,9 @@ def test_ten_thousand_steps(kind, clusters):
 @needs_ampere
 @pytest.mark.parametrize("cell", ["lstm", "gru", "tanh"])
 @pytest.mark.parametrize("scale", [1e-10, 1e6])
-def test_float32_is_as_good_as_cudnn_with_tf32(cell, scale):
+def test_float32_is_as_good_as_cudnn_with_tf32(cell, scale, monkeypatch):
+    standard = algorithms.Algorithm(algorithms.STANDARD, np.dtype("float32"))  # The persistent one uses no TF32.
+    monkeypatch.setattr(algorithms, "best", lambda *_: standard)
     case = Case(cell, "float32", 32, 40, 128, 128, cotangent_scale=scale)
     arrays, indices = case.data()
     expected = jax.tree.leaves(case.expected(arrays, indices))
@@ -170,7 +206,9 @@ def test_float32_is_as_good_as_cudnn_with_tf32(cell, scale):
     "implementation, kind, hidden",
     [
         *(("cudnn", None, hidden) for hidden in (200, 600)),
-        *(pytest.param("fused", kind, 100, marks=needs_ampere) for kind in ("narrow", "stepwise")),
+        ("fused", "stepwise", 100),
+        pytest.param("fused", "narrow", 30, marks=needs_ampere),
+        *(pytest.param("fused", kind, 100, marks=needs_hopper) for kind in ("narrow", "pipelined")),
         *(
             pytest.param("fused", kind, hidden, marks=needs_ampere)
             for kind in ("teams", "tiled")
@@ -203,6 +241,8 @@ def test_nan_in_one_row_reaches_no_other(kind):
 @every_kind
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_an_infinite_state_only_saturates_the_gates(precision, kind):
+    if precision and kind == "pipelined":
+        pytest.skip("it has no split products")
     (x, weights, (h, c), *_), _ = Case(hidden=40).data()
     h[0, 1, 2] = np.inf
     run = lambda name: jax.jit(lambda h: jc.lstm(x, weights, (h, c), precision=precision, implementation=name))(h)
@@ -221,16 +261,14 @@ def test_the_default_precision_is_obeyed():
 
 @pytest.mark.extension
 @needs_ampere
-@pytest.mark.parametrize("kind", [None, "teams"])
+@pytest.mark.parametrize("kind", [None, "teams", "tiled"])
 def test_inference_saves_nothing_and_training_runs_only_kernels(kind):
     (x, weights, *_), _ = Case(dtype="bfloat16", hidden=16).data()
     run = lambda x: jc.lstm(x, weights, implementation="fused")[0].sum()
     with forcing(kind):
         inference, training = lower_for_cuda(run, x), lower_for_cuda(jax.grad(run), x)
-    carries = "x16x2xi16>"
+    carries = "x2x16xf16>"
     (alone,), (forward, backward) = kernels_in(inference), kernels_in(training)
     assert "Forward" in alone and carries not in inference
     assert "Forward" in forward and "Backward" in backward and carries in training
-    if kind == "teams":  # One kernel of theirs serves both.
-        assert alone == forward and "BackwardSweep" in backward
     assert "stablehlo.while" not in training

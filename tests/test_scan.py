@@ -310,7 +310,6 @@ REFUSED = {
     "gather .* is not an operation": lambda w, h, x: x + jnp.take(w, h.argmax(1), 0),
     "while .* is not an operation": inner_loop,
     "dot_general .* has weights that change from step to step": lambda w, h, x: h @ (w + x[0]),
-    "dot_general .* TF32, which precision=.* rules out": lambda w, h, x: jnp.dot(h, w, precision="highest") + x,
     "debug_callback .* has side effects": printing,
     "pure_callback .* cannot run for all steps at once": lambda w, h, x: h * jax.pure_callback(np.sin, x, x),
     "convert_element_type .* works on int8": lambda w, h, x: x + h.astype("int8"),
@@ -341,10 +340,11 @@ def test_a_gradient_that_cannot_be_fused_gets_its_own_line(rng):
 
 
 def test_a_refusal_within_a_library_names_the_line_that_called_it():
-    cell = flax.linen.GRUCell(H)
-    params = cell.init(jax.random.key(0), np.zeros((B, H)), np.zeros((B, H)))
-    with jax.default_matmul_precision("highest"), pytest.raises(NotImplementedError, match=r"test_scan\.py:\d+"):
-        fused(lambda h, x: cell.apply(params, h, x), jnp.zeros((B, H)), jnp.zeros((T, B, H)))
+    cell = flax.linen.ConvLSTMCell(H, (3,))
+    state = (jnp.zeros((B, 5, H)),) * 2
+    params = cell.init(jax.random.key(0), state, state[0])
+    with pytest.raises(NotImplementedError, match=r"conv_general_dilated at \S*test_scan\.py:\d+"):
+        fused(lambda state, x: cell.apply(params, state, x), state, jnp.zeros((T, B, 5, H)))
 
 
 @pytest.mark.parametrize("check_vma", [False, True])

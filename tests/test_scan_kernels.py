@@ -16,8 +16,10 @@ from scan_machines import jit, kernels
 from support import assert_close, bits, needs_ampere
 
 import jax_cudnn as jc
+from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import extension
-from jax_cudnn._scan import pointwise
+from jax_cudnn._scan import plan, pointwise
+from jax_cudnn._scan.stages import Multiplication
 
 ON_GPU = extension.gpu() is not None
 pytestmark = pytest.mark.gpu if ON_GPU else simulator.needs_compiler
@@ -51,6 +53,42 @@ def cell_sizes():
 @needs_ampere
 @pytest.mark.parametrize("name, dtype, width, record", cell_sizes(), ids=lambda value: getattr(value, "name", value))
 def test_cells(rng, name, dtype, width, record):
+    check_cell(rng, name, dtype, width, record, TOLERANCES[dtype])
+
+
+@needs_ampere
+@pytest.mark.parametrize("name", [name for name in CELLS if name != "diagonal"] if ON_GPU else ["original_gru"])
+def test_the_highest_precision(rng, name):
+    with jax.default_matmul_precision("highest"):
+        check_cell(rng, name, "float32", 72, GPUS["H100"], 2e-5)
+
+
+@needs_ampere
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name, dtype, width",
+    [("concat_lstm", "bfloat16", 2048), ("original_gru", "float16", 1800), ("norm_gru", "float32", 1200)],
+)
+def test_wide_cells(rng, name, dtype, width):
+    if cuda.target().shared_bytes_per_block * cuda.target().multiprocessors < 29_000_000:
+        pytest.skip("this GPU does not hold the weights")
+    check_cell(rng, name, dtype, width, None, TOLERANCES[dtype])
+
+
+@needs_ampere
+@pytest.mark.parametrize("name", ["concat_lstm", "slstm"])
+def test_weights_in_shared_memory(rng, name, monkeypatch):
+    monkeypatch.setattr(plan, "_within_registers", lambda found: list(map(with_half_in_registers, found)))
+    jax.clear_caches()
+    check_cell(rng, name, "float32", 72, GPUS["H100"], TOLERANCES["float32"])
+    jax.clear_caches()
+
+
+def with_half_in_registers(stage):
+    return dataclasses.replace(stage, in_registers=0.5) if isinstance(stage, Multiplication) else stage
+
+
+def check_cell(rng, name, dtype, width, record, tolerance):
     normal = lambda *shape, scale=1: (scale * rng.normal(size=shape)).astype(jnp.dtype(dtype))
     draw = lambda *shape: normal(*shape, scale=shape[0] ** -0.5)
     params, init, step = CELLS[name](draw, 16, width)
@@ -68,7 +106,7 @@ def test_cells(rng, name, dtype, width, record):
         run = jit(partial(train, fused))
         actual = run(params, x)
         assert bits(actual) == bits(run(params, x))
-    assert_close(actual, in_float64(partial(train, lax.scan), params, x), TOLERANCES[dtype])
+    assert_close(actual, in_float64(partial(train, lax.scan), params, x), tolerance)
 
 
 @needs_ampere

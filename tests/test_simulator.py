@@ -35,6 +35,7 @@ HIGHEST = {"precision": "highest"}
         ("teams", SMALL, "gru", "float32", {}),
         ("narrow", GPUS["H100"], "lstm", "float32", HIGHEST),
         ("narrow", GPUS["H100"], "tanh", "bfloat16", {}),
+        ("narrow", GPUS["H100"], "gru", "float16", {"hidden": 70}),
         ("tiled", GPUS["H100"], "gru", "float16", {}),
         ("tiled", SMALL, "lstm", "float32", HIGHEST),
         ("stepwise", GPUS["H100"], "gru", "float32", {}),

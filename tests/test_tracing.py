@@ -1,5 +1,6 @@
 """What is traced, lowered and imported, and how often."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -85,6 +86,7 @@ def test_tracing_and_lowering_take_at_most_twice_as_long_as_flaxs(installed, pla
         variables = jax.eval_shape(model.init, jax.random.key(0), x, lengths=lengths)
         gradient = jax.grad(lambda variables, x, lengths: model.apply(variables, x, lengths=lengths)[0].sum())
         jax.clear_caches()
+        gc.collect()  # Late in the suite, one full collection takes as long as the tracing.
         start = time.process_time()
         jax.jit(gradient).trace(variables, x, lengths).lower(lowering_platforms=(platform,))
         return time.process_time() - start

@@ -124,7 +124,7 @@ def _geometry(kernel: str, grid: Grid, leaves: Sequence[Leaf]) -> list[int]:
 
 
 def _tensor_map(leaf: Leaf, buffer: int) -> list[int]:
-    tensor, size = leaf.value, leaf.value.array.dtype.itemsize
+    tensor, size = leaf.value, np.dtype(leaf.value.array.dtype).itemsize
     description = _TENSOR_MAP_TYPES[size], size, len(tensor.shape), *_padded(tensor.shape, 5), *_padded(tensor.box, 5)
     return [leaf.offset, buffer, *description]
 

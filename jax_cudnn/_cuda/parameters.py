@@ -45,7 +45,7 @@ class TensorMap:
     array is zero, and float32 is rounded to TF32 on the way.
     """
 
-    array: Array
+    array: Array | Output
     shape: Sequence[int]
     box: Sequence[int]
 

@@ -5,23 +5,32 @@ from typing import Literal
 
 import numpy as np
 
-from jax_cudnn._cuda.launch import Grid
+from jax_cudnn._cuda.gpu import Gpu
+from jax_cudnn._cuda.launch import Grid, ceil_div
 from jax_cudnn._cuda.parameters import Output
 
 THREADS, WARPS, TILE_ROWS = 256, 8, 8
-CHUNK_BYTES, COUNTER_BYTES = 64, 128
-FACTOR_BUFFERS, TERM_BUFFERS = 4, 2  # As in `kernels/polling.cuh`.
+COUNTER_BYTES = 128
+CHUNK_BYTES, BAND, FRAGMENT_REGISTERS = 64, 16, 8  # A fragment of weights: its depth, its outputs, a lane's share.
+FRAGMENT_BYTES = 4 * FRAGMENT_REGISTERS
+FACTOR_BUFFERS, TERM_BUFFERS = 8, 2  # As in `kernels/polling.cuh`.
 BARRIER_BYTES = 16  # The static shared memory of one exchange within a cluster.
+_CLUSTERS_FILL = 0.9  # A cluster lies within one group of multiprocessors, so some are left over.
 
 Link = Literal["None", "Block", "Cluster", "Grid"]
 
 
-def grid(link: Link, blocks: int, teams: int, resident_teams: int, shared_bytes: int) -> Grid:
+def grid(link: Link, blocks: int, teams: int, resident_teams: int, shared_bytes: int, threads: int = THREADS) -> Grid:
     """The hardware queues clusters itself. Teams that meet in global memory run in waves that are sure to fit."""
-    whole = Grid((blocks, teams), THREADS, shared_bytes)
+    whole = Grid((blocks, teams), threads, shared_bytes)
     if link == "Grid":
         return dataclasses.replace(whole, cooperative=True, wave=min(teams, resident_teams))
     return dataclasses.replace(whole, cluster=blocks) if link == "Cluster" else whole
+
+
+def cluster_waves(blocks: int, teams: int, gpu: Gpu) -> int:
+    """About how many turns clusters take, with one block on a multiprocessor."""
+    return ceil_div(teams, max(1, int(_CLUSTERS_FILL * gpu.multiprocessors) // blocks))
 
 
 def mailboxes(grid: Grid, *message_bytes: int) -> tuple[Output, Output] | tuple[None, None]:

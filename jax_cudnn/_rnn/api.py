@@ -170,6 +170,7 @@ def _run(
     resets = _check_flags(op, "resets", resets, x.shape[:-1], axes)
     key = unpack(key)
     dropout = _check_dropout(op, dropout, key)
+    dtype = checks.promote(x, *jax.tree.leaves(weights))
     problem = Problem(
         cell=cell,
         batch=math.prod(batch),
@@ -183,9 +184,10 @@ def _run(
         dropout=dropout,
         cell_clip=cell_clip,
         time_major=time_major,
-        dtype=checks.promote(x, *jax.tree.leaves(weights)),
+        dtype=dtype,
         precision=checks.precision(op, precision),
         allow_clusters=os.environ.get("JAX_CUDNN_CLUSTERS") != "0",
+        has_own_state_type=any(s is not None and s.dtype != dtype for s in state),
     )
     arrays = x, weights, state, lengths, mask, resets, key if dropout else None
     return _OPERATIONS[op](problem, *arrays, implementation=implementation)

@@ -24,6 +24,7 @@ class Cell:
       step: Gives the next state from the gates before their activations, the state, and `cell_clip`.
       in_kernels: Its number in `Cell`, in kernels/sweep.cuh.
       in_cudnn: Its `cudnnRNNMode_t`.
+      reserve: How many values cuDNN saves for each unit and step.
     """
 
     operation: str
@@ -33,6 +34,7 @@ class Cell:
     step: Step = dataclasses.field(repr=False)
     in_kernels: int
     in_cudnn: int
+    reserve: int = 1
 
     @property
     def is_gated(self) -> bool:
@@ -60,8 +62,8 @@ def _plain(activation: Callable[[Array], Array], gates: Sequence[Array], *_: obj
     return (activation(gates[0]),)
 
 
-LSTM = Cell(operation="lstm", gates=4, states=2, step=_lstm, in_kernels=0, in_cudnn=2)
-GRU = Cell(operation="gru", gates=3, splits_last_gate=True, step=_gru, in_kernels=1, in_cudnn=3)
+LSTM = Cell(operation="lstm", gates=4, states=2, step=_lstm, in_kernels=0, in_cudnn=2, reserve=5)
+GRU = Cell(operation="gru", gates=3, splits_last_gate=True, step=_gru, in_kernels=1, in_cudnn=3, reserve=6)
 BY_ACTIVATION = {
     "tanh": Cell(operation="rnn", gates=1, step=partial(_plain, jnp.tanh), in_kernels=2, in_cudnn=1),
     "relu": Cell(operation="rnn", gates=1, step=partial(_plain, relu), in_kernels=3, in_cudnn=0),

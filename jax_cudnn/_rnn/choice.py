@@ -3,14 +3,13 @@
 The estimates follow kernels that were timed on an H200, and scale with a GPU's multiprocessors.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
-
-from jax import Array
+from typing import Protocol
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._rnn import narrow, stepwise, teams, tiled
-from jax_cudnn._rnn.sweep import Arrays, Sweep
+from jax_cudnn._rnn import narrow, pipelined, stepwise, teams, tiled
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep
 
 
 class Plan(Protocol):
@@ -19,19 +18,25 @@ class Plan(Protocol):
     @property
     def microseconds(self) -> float: ...
 
-    def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
-        """Gives the array of each `Output`."""
+    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+        """Puts each result in place of its `Output`."""
 
 
 KINDS: dict[str, Callable[[Sweep, cuda.Gpu], Iterable[Plan]]] = {
     "narrow": narrow.plans,
     "teams": teams.plans,
     "tiled": tiled.plans,
+    "pipelined": pipelined.plans,
     "stepwise": stepwise.plans,
 }
 
 
+def fitting(sweep: Sweep) -> dict[str, list[Plan]]:
+    """By kind. There always is a stepwise plan; the others need matrix instructions for the sweep's type."""
+    gpu = cuda.target()
+    kinds = KINDS if gpu.capability >= (8, 0) and sweep.element_bytes <= 4 else ["stepwise"]
+    return {kind: plans for kind in kinds if (plans := list(KINDS[kind](sweep, gpu)))}
+
+
 def best(sweep: Sweep) -> Plan:
-    """There always is one, as a stepwise plan takes any size."""
-    fitting = (plan for plans in KINDS.values() for plan in plans(sweep, cuda.target()))
-    return min(fitting, key=lambda plan: plan.microseconds)
+    return min(itertools.chain(*fitting(sweep).values()), key=lambda plan: plan.microseconds)

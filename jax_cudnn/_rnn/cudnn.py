@@ -1,13 +1,13 @@
 """A recurrent layer through cuDNN, with its quirks corrected.
 
-cuDNN keeps its states in the data's dtype, so 16-bit calls are widened to float32. It has no reverse-only mode, so
-those rows are mirrored. The backward handler runs the forward pass again: cuDNN's reserve space cannot be split by row,
-as sharding and `vmap` would need.
+cuDNN has no reverse-only mode, so those rows are mirrored. Its reserve space cannot be split by row, as sharding and
+`vmap` may do with a residual. So each row's share of those bytes carries its place in the call that wrote them. A
+backward call that gets other rows, or the same in another order, runs the forward pass again.
 """
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,20 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import rule, xla
+from jax_cudnn._rnn import algorithms, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State, clamp
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
 MAX_STEPS = 65_535
+_ALIGNMENT, _SPARE_BYTES = 256, 1024  # Of a row's saved bytes.
+
+
+class _Residuals(NamedTuple):
+    """By row."""
+
+    saved: Any  # The bytes of `Saved`, in cpp/cudnn/rnn.cc.
+    places: Any  # The row's number, and how many there were.
 
 
 def _declines(problem: Problem) -> str | None:
@@ -37,16 +45,17 @@ def _declines(problem: Problem) -> str | None:
     return None
 
 
-def _to_cudnn(problem: Problem, pair: tuple[Array, State], lengths: Array) -> list[Array]:
+def _to_cudnn(problem: Problem, dtype: np.dtype, pair: tuple[Array, State], lengths: Array) -> list[Array]:
     """A `[G, B, T, N]` sequence and its state, as the three arrays that cuDNN takes."""
     sequence, state = pair
-    h, *c = (s.swapaxes(1, 2) for s in state)
-    return [_masked(problem, sequence.astype(h.dtype), lengths), h, *(c or [jnp.zeros(0, h.dtype)])]
+    arrays = [a.astype(dtype).swapaxes(1, 2) for a in (_masked(problem, sequence, lengths), *state)]
+    return [*arrays, jnp.zeros(0, dtype)][:3]
 
 
 def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
-    state = (h, c)[: problem.cell.states]
-    return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.swapaxes(1, 2) for s in state)
+    sequence, *state = (a.swapaxes(1, 2) for a in (sequence, h, c)[: 1 + problem.cell.states])
+    wide = checks.accumulator(problem.dtype)
+    return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.astype(wide) for s in state)
 
 
 def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
@@ -54,39 +63,63 @@ def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
     return jnp.where(real, sequence, 0) if problem.ragged else sequence
 
 
-def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *arrays: Array) -> Any:
-    call = jax.ffi.ffi_call(target, [ShapeDtypeStruct(r.shape, r.dtype) for r in results])
+def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *arrays: Array, **options: Any) -> Any:
+    call = jax.ffi.ffi_call(target, [ShapeDtypeStruct(r.shape, r.dtype) for r in results], **options)
     return call(
         jnp.maximum(lengths, 1),  # cuDNN gets empty rows wrong; their one step is masked away.
         *arrays,
         mode=np.int32(problem.cell.in_cudnn),
+        algorithm=np.int32(algorithms.best(problem, lengths.shape[1]).number),
         ragged=problem.ragged,
         tf32=problem.dtype.itemsize == 2 or checks.allows_tf32(problem.precision),
         clip=np.float64(problem.cell_clip or 0),
     )
 
 
-def _widened(problem: Problem, weights: CellWeights) -> list[Array]:
-    dtype = checks.accumulator(problem.dtype)
-    return [jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights]
+def _primals(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array) -> list[Array]:
+    dtype = algorithms.best(problem, lengths.shape[1]).dtype
+    converted = [jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights]
+    return [*converted, *_to_cudnn(problem, dtype, inputs, lengths)]
 
 
-def _shapes(problem: Problem, weights: Any, inputs: Any, lengths: Any) -> tuple[Any, None]:
+def _saved_bytes(problem: Problem) -> int:
+    """Of one row. Beside y, cuDNN keeps the gates and a few more values of each unit."""
+    outputs = problem.projection or problem.hidden
+    reserve = problem.cell.reserve * problem.hidden + (problem.hidden + outputs if problem.projection else 0)
+    elements = problem.steps * len(problem.reverses) * (outputs + reserve)
+    size = elements * checks.accumulator(problem.dtype).itemsize
+    return size + -size % _ALIGNMENT + _SPARE_BYTES
+
+
+def _places(lengths: Array) -> Array:
+    rows = jnp.broadcast_to(jnp.arange(lengths.shape[1], dtype=jnp.int32), lengths.shape)
+    return jnp.stack([rows, jnp.full_like(rows, lengths.shape[1])], -1)
+
+
+def _shapes(problem: Problem, weights: Any, inputs: Any, lengths: Any) -> tuple[Any, _Residuals]:
     x, state = inputs
-    return (ShapeDtypeStruct((*x.shape[:-1], state[0].shape[-2] * state[0].shape[-1]), x.dtype), state), None
+    y = ShapeDtypeStruct((*x.shape[:-1], state[0].shape[-2] * state[0].shape[-1]), x.dtype)
+    saved = ShapeDtypeStruct((*lengths.shape, _saved_bytes(problem)), jnp.uint8)
+    return (y, state), _Residuals(saved, ShapeDtypeStruct((*lengths.shape, 2), jnp.int32))
 
 
-def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, save: bool) -> tuple[Any, None]:
-    x, h, c = _to_cudnn(problem, inputs, lengths)
-    y = _shapes(problem, weights, inputs, lengths)[0][0].update(dtype=x.dtype)
-    y, h, c = _call("jax_cudnn_rnn_cudnn_forward", problem, [y, h, c], lengths, *_widened(problem, weights), x, h, c)
-    return _from_cudnn(problem, y, h, c, lengths), None
+def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, save: bool) -> tuple[Any, Any]:
+    *_, x, h, c = primals = _primals(problem, weights, inputs, lengths)
+    (y, _), residuals = _shapes(problem, weights, inputs, lengths)
+    y = ShapeDtypeStruct((*x.shape[:-1], y.shape[-1]), x.dtype)
+    results = [y, h, c, residuals.saved if save else ShapeDtypeStruct((0,), jnp.uint8)]
+    y, h, c, saved = _call("jax_cudnn_rnn_cudnn_forward", problem, results, lengths, *primals)
+    return _from_cudnn(problem, y, h, c, lengths), _Residuals(saved, _places(lengths))
 
 
-def _backward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, _: None, cotangents: Any) -> Any:
-    primals = [*_widened(problem, weights), *_to_cudnn(problem, inputs, lengths)]
-    given = _to_cudnn(problem, cotangents, lengths)
-    *d_weights, dx, dh, dc = _call("jax_cudnn_rnn_cudnn_backward", problem, primals, lengths, *primals, *given)
+def _backward(problem: Problem, weights: Any, inputs: Any, lengths: Array, residuals: Any, cotangents: Any) -> Any:
+    primals = _primals(problem, weights, inputs, lengths)
+    given = _to_cudnn(problem, primals[0].dtype, cotangents, lengths)
+    is_saved = (residuals.places == _places(lengths)).all().astype(jnp.int32)
+    operands = lengths, residuals.saved, is_saved, *primals, *given
+    _, *d_weights, dx, dh, dc = _call(
+        "jax_cudnn_rnn_cudnn_backward", problem, [residuals.saved, *primals], *operands, input_output_aliases={1: 0}
+    )
     d_weights = [None if w is None else d.astype(w.dtype) for w, d in zip(weights, d_weights)]
     return CellWeights(*d_weights), _from_cudnn(problem, dx, dh, dc, lengths)
 

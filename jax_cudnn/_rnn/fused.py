@@ -1,200 +1,166 @@
-"""A recurrent layer through our kernels, which do only the serial part. `choice.py` picks them.
+"""A recurrent layer through our kernels, which do the serial part. `choice.py` picks them.
 
-The input projection and the weights' gradients are large matrix products, and stay in XLA. For the kernels, a unit's
-gates lie side by side: four for an LSTM, one for a plain RNN, and four for a GRU, whose n comes in two parts.
-One part is x's and one h's, so each matrix has a gate of zeros. Its product, NaN if a factor is infinite, is ignored.
+The products for all steps at once stay in XLA. With a projection, the kernels work on h as it is before that.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._rnn import choice, rule, xla
+from jax_cudnn._rnn import choice, gradients, projection, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State
 from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.sweep import MAX_ROWS, MAX_STEPS, Arrays, Sweep
+from jax_cudnn._rnn.sweep import ALIGNMENT, MAX_ROWS, MAX_STEPS, MAX_STEPS_IN_ALL, Arrays, Origins, Sweep
 from jax_cudnn._rnn.weights import CellWeights
 
-_ALIGNMENT = 8  # H is padded to a multiple of this. No unit reads the extra ones.
+
+class Inputs(NamedTuple):
+    """What a sweep takes by row. It gives `(y [B, T, D, H], state)`, both unprojected."""
+
+    x: Array
+    state: State
+    # Zeros `[B, T, D, G*H]` that are added to x's share of the gates, and in a GRU to h's. No kernel reads them. They
+    # are there for their gradients, from which plain JAX makes those of the weights.
+    offsets: tuple[Array, ...]
 
 
 def _declines(problem: Problem) -> str | None:
-    if problem.dtype == jnp.float64:
-        return "it takes float16, bfloat16 and float32, not float64"
     if problem.steps > MAX_STEPS:
         return f"it takes at most {MAX_STEPS} steps, not {problem.steps}"
     if problem.batch > MAX_ROWS:
         return f"it takes at most {MAX_ROWS} rows, not {problem.batch}"
-    if (capability := cuda.target().capability) < (8, 0):
-        return "it needs compute capability 8.0, and this GPU has {}.{}".format(*capability)
     return None
 
 
-def _pad(array: Array, axis: int, extra: int) -> Array:
-    return jnp.pad(array, [(0, extra * (a == axis % array.ndim)) for a in range(array.ndim)]) if extra else array
-
-
-def _interleave(problem: Problem, w: Array, gru_gap: int) -> Array:
-    """Turns `[D, G*H, ...]` into `[D, padded H, gates, ...]`. A GRU gets zeros for its gate number `gru_gap`."""
-    w = w.reshape(len(w), -1, problem.hidden, *w.shape[2:])
-    if problem.cell.splits_last_gate:
-        w = jnp.concatenate([_pad(w[:, :gru_gap], 1, 1), w[:, gru_gap:]], 1)
-    w = w.swapaxes(1, 2)
-    if extra := -problem.hidden % _ALIGNMENT:
-        # Copies of a unit stay finite where it does. Zeros would make NaN of an infinite input, and it would spread.
-        w = jnp.concatenate([w, *[lax.stop_gradient(w[:, -1:])] * extra], 1)
-    return w
-
-
-def _merge_gates(w: Array) -> Array:
-    return w.reshape(w.shape[0], -1, *w.shape[3:])
+def _takes(problem: Problem, groups: int, rows: int) -> bool:
+    return groups * rows <= min(MAX_ROWS, MAX_STEPS_IN_ALL // (problem.steps * len(problem.reverses)))
 
 
 def _layer(
-    problem: Problem, weights: Any, x: Array, state: State, lengths: Array, clear: Array | None
+    problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: Array | None
 ) -> tuple[Array, State]:
-    extra = -problem.hidden % _ALIGNMENT
-    w_hr, weights = weights.w_hr, CellWeights(*weights[:2], *(b.astype(jnp.float32) for b in weights[2:4]))
-    w_ih, w_hh, b_ih, b_hh = (_merge_gates(_interleave(problem, w, gap)) for w, gap in zip(weights, (3, 2, 3, 2)))
-    projections = jnp.einsum("bti,dni->btdn", x, w_ih, precision=problem.precision)
-    if w_hr is None:
-        w_hh = _pad(w_hh, -1, extra)
-    else:
-        # The sweep's state is h before its projection. The given h has no such form, so it comes in with x.
-        projections += _from_first_h(problem, w_hh, state[0], x.shape[1], lengths, clear)
-        state = jnp.zeros_like(state[1]), state[1]
-    serial = w_hh, b_ih + b_hh, None if w_hr is None else _pad(w_hr, -1, extra)
-    state = tuple(_pad(s, -1, extra) for s in state)
-    y, state = _SWEEPS[problem.cell.operation](problem, serial, (projections, state), (lengths, clear))
+    aligned, state = _aligned(problem, weights, state)
+    zeros = jnp.zeros_like(x, shape=(*x.shape[:2], *aligned.b_ih.shape))
+    inputs = Inputs(x, state, (zeros,) * (1 + problem.cell.splits_last_gate))
+    y, state = _SWEEPS[problem.cell.operation](problem, aligned, inputs, (lengths, clear))
     y, state = y[..., : problem.hidden], tuple(s[..., : problem.hidden] for s in state)
-    if w_hr is not None:
-        y = jnp.einsum("btdh,dph->btdp", y, w_hr, precision=problem.precision)
-        if problem.ragged:  # Padding stays 0 even under an infinite weight.
-            y = jnp.where((jnp.arange(x.shape[1])[None] < lengths[:, None])[..., None, None], y, 0)
-        state = xla.product(problem, state[0], w_hr, "bdh,dph->bdp"), state[1]
+    if weights.w_hr is not None:
+        y, state = projection.of_outputs(problem, weights.w_hr, y, state, lengths)
     return y.reshape(*x.shape[:2], -1), state
 
 
-def _from_first_h(problem: Problem, w_hh: Array, h: Array, steps: int, lengths: Array, clear: Array | None) -> Array:
-    """`[B, T, D, H*gates]`: the initial h's share of the gates, at the step where each direction starts."""
-    starts = jnp.stack([lengths - 1 if reverse else jnp.zeros_like(lengths) for reverse in problem.reverses], -1)
-    enters = jnp.arange(steps)[None, :, None] == starts[:, None]
-    enters = enters if clear is None else enters & ~clear
-    share = jnp.einsum("bdp,dnp->bdn", h.astype(w_hh.dtype), w_hh, precision=problem.precision)
-    return jnp.where(enters[..., None], share[:, None], 0)
+def _aligned(problem: Problem, weights: CellWeights, state: State) -> tuple[Any, State]:
+    """Pads H with units that no other reads."""
+    if not (extra := -problem.hidden % ALIGNMENT):
+        return weights, state
+
+    def more_rows(w: Any) -> Array:
+        # Copies of a unit stay finite where it does. Zeros would make NaN of an infinite input, and it would spread.
+        by_gate = w.reshape(len(w), -1, problem.hidden, *w.shape[2:])
+        padded = jnp.concatenate([by_gate, *[lax.stop_gradient(by_gate[:, :, -1:])] * extra], 2)
+        return padded.reshape(len(w), -1, *w.shape[2:])
+
+    more_columns = lambda a: jnp.pad(a, [(0, 0), (0, 0), (0, extra)])
+    padded = CellWeights(*map(more_rows, weights[:4]))
+    if weights.w_hr is None:
+        return padded._replace(w_hh=more_columns(padded.w_hh)), tuple(map(more_columns, state))
+    return padded._replace(w_hr=more_columns(weights.w_hr)), (state[0], more_columns(state[1]))
 
 
-# The serial part: weights are (w_hh [D, H*gates, P], bias [D, H*gates], w_hr [D, P, H] or None), inputs are
-# (projections [B, T, D, H*gates], state), indices are (lengths, clear), and outputs are (y [B, T, D, H], state).
+def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: Any) -> tuple[Array, State]:
+    """Its state has h once more, as the next step's product takes it."""
+    shares = jnp.einsum("bti,dni->btdn", inputs.x, weights.w_ih, precision=problem.precision) + inputs.offsets[0]
+    multiply = partial(xla.product, problem)
+
+    def advance(w: Any, given: list[Array], state: State) -> State:
+        from_x, *offset = (array.astype(state[0].dtype) for array in given)
+        from_h = sum(offset, multiply(state[-1], w.w_hh) + w.b_hh[None])
+        new = xla.step(problem, from_x + w.b_ih[None], from_h, state[:-1])
+        return *new, new[0] if w.w_hr is None else multiply(new[0], w.w_hr)
+
+    first = *projection.unprojected(weights, inputs.state), inputs.state[0]
+    y, state = xla.sweep(problem, advance, weights, [shares, *inputs.offsets[1:]], first, *indices)
+    return y.reshape(*shares.shape[:3], -1), state[:-1]
 
 
-def _reference(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[Array, State]:
-    def advance(own: Any, projection: Array, state: State) -> State:
-        w_hh, bias, w_hr = own
-        h = state[0] if w_hr is None else xla.product(problem, state[0], w_hr)
-        from_x, from_h = projection.astype(bias.dtype), xla.product(problem, h, w_hh)
-        if problem.cell.splits_last_gate:  # x's gate of zeros still has a gradient, from which w_hh's is made.
-            gate = jnp.arange(len(bias))[None] % 4
-            from_x, from_h = jnp.where((gate == 3) & jnp.isnan(from_x), 0, from_x), jnp.where(gate == 2, 0, from_h)
-        gates = from_x + bias[None] + from_h
-        return problem.cell.step(jnp.unstack(gates.reshape(*state[0].shape, -1), axis=-1), state, problem.cell_clip)
-
-    y, state = xla.sweep(problem, advance, weights, *inputs, *indices)
-    return y.reshape(*y.shape[:2], len(problem.reverses), -1), state
-
-
-def _shapes(problem: Problem, weights: Any, inputs: Any, indices: Any) -> tuple[Any, Any]:
-    """The residuals are each step's derivatives: `Slopes`, in kernels/cells.cuh.
-
-    Neither is written in padding. There the slopes keep the projections that they overwrite, and the carries hold any
-    bits, so they are typed as integers, in which `jax.debug_nans` finds no NaN.
-    """
-    projections, state = inputs
-    y = ShapeDtypeStruct((*projections.shape[:-1], state[0].shape[-1]), projections.dtype)
-    carries = ShapeDtypeStruct((*y.shape, 2), jnp.int32 if y.dtype == jnp.float32 else jnp.int16)
-    return (y, state), (ShapeDtypeStruct(projections.shape, y.dtype), carries if problem.cell.is_gated else None)
+def _shapes(problem: Problem, weights: Any, inputs: Inputs, indices: Any) -> tuple[Any, Any]:
+    """The residuals are each step's `Derivatives`, in kernels/cells.cuh."""
+    last, dtype = inputs.state[-1], problem.dtype
+    y = ShapeDtypeStruct((*inputs.offsets[0].shape[:-1], last.shape[-1]), dtype)
+    carries = ShapeDtypeStruct((*y.shape[:-1], 2, y.shape[-1]), jnp.float16 if dtype.itemsize == 2 else dtype)
+    return (y, (last,) * len(inputs.state)), (inputs.offsets[0], carries if problem.cell.is_gated else None)
 
 
 def _like(array: Any, over: Array | None = None) -> Any:
     return None if array is None else cuda.Output(array.shape, array.dtype, over)
 
 
-def _words(indices: Any) -> list[Any]:
-    return [None if a is None else a.astype(jnp.int32) for a in indices]
-
-
-def _forward(problem: Problem, weights: Any, inputs: Any, indices: Any, save: bool) -> tuple[Any, Any]:
-    (projections, state), (lengths, clear) = inputs, _words(indices)
-    (y, _), (slopes, carries) = _shapes(problem, weights, inputs, indices)
-    w_hh, bias, w_hr = weights
-    h, c = state[0], (*state, None)[1]
+def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: State, **sequences: Any) -> Arrays:
+    if not _takes(sweep.problem, sweep.groups, sweep.batch):  # Rows have been parted as far as they go.
+        raise NotImplementedError(f"vmap maps {sweep.groups} sets of weights, which is too many for one launch")
+    (lengths, clear), (h, c, *_) = indices, (*state, None)
     arrays = Arrays(
-        lengths=lengths,
-        clear=clear,
-        weights=None,
-        bias=bias,
-        input=projections,
-        output=_like(y),
-        slopes=_like(slopes, over=projections) if save else None,
-        carries=_like(carries) if save else None,
+        lengths=lengths if sweep.problem.ragged else None,
+        clear=None if clear is None else clear.astype(jnp.int32),
+        w_hh=projection.folded(sweep.problem, weights),
+        b_ih=None if sweep.backward else weights.b_ih,
+        b_hh=None if sweep.backward else weights.b_hh,
+        **sequences,
         h0=h,
         c0=c,
         h1=_like(h),
         c1=_like(c),
     )
-    groups, batch = h.shape[:2]
-    out = choice.best(Sweep(problem, groups, batch, backward=False, trains=save)).launch(arrays, w_hh, w_hr)
-    final = (out[arrays.h1], out[arrays.c1])[: len(state)]
-    return (out[arrays.output], final), (out[arrays.slopes], out[arrays.carries])
+    return choice.best(sweep).launch(arrays, Origins(x, weights))
 
 
-def _backward(problem: Problem, weights: Any, inputs: Any, indices: Any, residuals: Any, cotangents: Any) -> Any:
-    (dy, d_state), (slopes, carries), (lengths, clear) = cotangents, residuals, _words(indices)
-    dh, dc = d_state[0], (*d_state, None)[1]
-    arrays = Arrays(
-        lengths=lengths,
-        clear=clear,
-        weights=None,
-        bias=None,
+def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: Any, save: bool) -> tuple[Any, Any]:
+    (groups, batch, _, features), (x, state, _) = inputs.x.shape, inputs
+    (y, _), (slopes, carries) = _shapes(problem, weights, inputs, indices)
+    shares = jnp.einsum("gbti,gdni->gbtdn", x, weights.w_ih, precision=problem.precision)
+    if weights.w_hr is not None:
+        shares = projection.add_first_h(problem, weights.w_hh, state[0], shares, *indices)
+    done = _run(
+        Sweep(problem, groups, batch, features, backward=False, trains=save),
+        weights,
+        x,
+        indices,
+        projection.unprojected(weights, state),
+        input=shares,
+        output=_like(y),
+        of_h=None,
+        slopes=_like(slopes, over=shares) if save else None,
+        carries=_like(carries) if save else None,
+    )
+    return (done.output, (done.h1, done.c1)[: len(state)]), (done.slopes, done.carries)
+
+
+def _backward(problem: Problem, weights: Any, inputs: Inputs, indices: Any, residuals: Any, cotangents: Any) -> Any:
+    (groups, batch, _, features), (dy, d_state), (slopes, carries) = inputs.x.shape, cotangents, residuals
+    done = _run(
+        Sweep(problem, groups, batch, features, backward=True),
+        weights,
+        inputs.x,
+        indices,
+        d_state,
         input=dy,
         output=_like(slopes, over=slopes),
+        of_h=_like(slopes) if problem.cell.splits_last_gate else None,
         slopes=slopes,
         carries=carries,
-        h0=dh,
-        c0=dc,
-        h1=_like(dh),
-        c1=_like(dc),
     )
-    (w_hh, _, w_hr), (groups, batch) = weights, dh.shape[:2]
-    out = choice.best(Sweep(problem, groups, batch, backward=True)).launch(arrays, w_hh, w_hr)
-    return None, (out[arrays.output], (out[arrays.h1], out[arrays.c1])[: len(d_state)])
+    dx = jnp.einsum("gbtdn,gdni->gbti", done.output, weights.w_ih, precision=problem.precision)
+    dh = done.h1 if weights.w_hr is None else projection.first_h_gradient(problem, weights.w_hh, done.output, *indices)
+    return None, Inputs(dx, (dh, done.c1)[: len(d_state)], (done.output, done.of_h)[: len(inputs.offsets)])
 
 
-def _weight_gradient(problem: Problem, weights: Any, inputs: Any, indices: Any, outputs: Any, d_inputs: Any) -> Any:
-    (lengths, clear), y = indices, outputs[0]
-    first = inputs[1][0].astype(y.dtype)[:, None]
-    step = jnp.arange(y.shape[1])[None, :, None]
-
-    def entering(d: int, reverse: bool) -> Array:
-        is_first = step + 1 >= lengths[:, None, None] if reverse else step == 0
-        edges = (0, 0, 0), (-1, 1, 0) if reverse else (1, -1, 0), (0, 0, 0)
-        return jnp.where(is_first, first[:, :, d], lax.pad(y[:, :, d], jnp.zeros((), y.dtype), edges))
-
-    h = jnp.stack([entering(d, reverse) for d, reverse in enumerate(problem.reverses)], 2)
-    h = h if clear is None else jnp.where(clear[..., None], 0, h)
-
-    def gates(w_hh: Array, bias: Array, w_hr: Array | None) -> Array:
-        projected = h if w_hr is None else jnp.einsum("btdh,dph->btdp", h, w_hr, precision=problem.precision)
-        from_h = jnp.einsum("btdk,dnk->btdn", projected, w_hh, precision=problem.precision)
-        return (from_h.astype(bias.dtype) + bias[None, None]).astype(y.dtype)
-
-    return jax.vjp(gates, *weights)[1](d_inputs[0])
+def _weight_gradient(problem: Problem, weights: Any, inputs: Inputs, indices: Any, outputs: Any, d_inputs: Any) -> Any:
+    return gradients.of_weights(problem, weights, inputs.x, inputs.state[0], outputs[0], d_inputs.offsets, *indices)
 
 
 _native = partial(
@@ -204,7 +170,7 @@ _native = partial(
     forward=_forward,
     backward=_backward,
     weight_gradient=_weight_gradient,
-    takes=lambda problem, groups, rows: groups * rows <= MAX_ROWS,
+    takes=_takes,
 )
 _SWEEPS = {name: _native(name) for name in BY_OPERATION}
 IMPLEMENTATION = Implementation(_layer, _declines, rule.why_not_fused, lacks=cuda.obstacle)

@@ -1,69 +1,93 @@
-"""Plans kernels/narrow.cuh, where one block serves four rows."""
+"""Plans kernels/narrow.cuh, whose teams serve four rows."""
 
 import dataclasses
-from typing import Any
-
-from jax import Array
+from collections.abc import Iterator
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._cuda.team import CHUNK_BYTES
-from jax_cudnn._rnn.sweep import WORD, Arrays, Sweep, padded, round_up
+from jax_cudnn._cuda import ceil_div, team
+from jax_cudnn._cuda.team import BARRIER_BYTES, CHUNK_BYTES
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, round_up
 
-_ROWS = 4
-_WIDEST = {2: 128, 4: 96}  # By an element's bytes. A block's registers hold no more weights.
-_SET_UP, _LATENCY, _PER_THREAD, _PER_WEIGHT_BYTE = 5, 0.13, 7e-4, 2.8e-6  # In microseconds.
+_ROWS, _WARP_UNITS = 4, 8
+_WIDEST_BLOCK = 64
+_CLUSTER_WARPS, _WIDEST_CLUSTER_BYTES = 4, 512  # A block's warps, and a row of w_hh.
+# In microseconds.
+_SET_UP, _BLOCK_LATENCY, _PER_WARP, _PER_WEIGHT_BYTE = 4, 0.06, 0.011, 2.9e-6
+_CLUSTER_LATENCY, _PER_ROW_BYTE = 0.25, 3e-4
+_SHARED_WORK = 1.3  # Of its own time, where blocks on one multiprocessor hide each other's latency.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`ahead` is how many steps' inputs a thread has room for."""
+    """A team has `blocks` of `warps` each. `ahead` is how many steps' inputs a thread has room for."""
 
     sweep: Sweep
+    blocks: int
+    warps: int
     ahead: int
     gpu: cuda.Gpu
 
     @property
-    def width(self) -> int:
-        return round_up(self.sweep.problem.hidden, 32)
+    def unit_bytes(self) -> int:
+        """Of one unit's factors."""
+        return self.sweep.factors(self.sweep.even_places) * self.sweep.element_bytes
 
     @property
     def row_bytes(self) -> int:
         """Of one row's factors."""
-        column = CHUNK_BYTES * (2 if self.sweep.sums == 1 else 1)
-        return round_up(self.width * self.sweep.factors * self.sweep.element_bytes, column)
+        column = CHUNK_BYTES * (2 if self.sweep.sums(self.sweep.even_places) == 1 else 1)
+        return round_up(self.blocks * self.warps * _WARP_UNITS * self.unit_bytes, column)
 
     @property
     def shared_bytes(self) -> int:
-        gates = max(WORD, self.sweep.gates * self.sweep.element_bytes)
-        fields = [gates, WORD, *[2 * self.sweep.element_bytes, WORD] * self.sweep.backward]  # Of `Input`.
-        return _ROWS * (2 * self.row_bytes + self.ahead * self.width * round_up(sum(fields), max(fields)))
+        factors = 2 * _ROWS * self.row_bytes
+        if self.blocks == 1:
+            return factors + self.sweep.staging_bytes(_ROWS, self.warps * _WARP_UNITS, self.ahead)
+        return factors + self.warps * (32 * self.unit_bytes + self.sweep.staging_bytes(_ROWS, _WARP_UNITS, self.ahead))
+
+    @property
+    def teams(self) -> int:
+        return self.sweep.weight_sets * ceil_div(self.sweep.batch, _ROWS)
 
     @property
     def grid(self) -> cuda.Grid:
-        return cuda.Grid(self.blocks, _ROWS * self.width, self.shared_bytes)
+        if self.blocks == 1:
+            return team.grid("Block", 1, self.teams, 0, self.shared_bytes, 2 * 32 * self.warps)
+        return team.grid("Cluster", self.blocks, self.teams, 0, self.shared_bytes, 32 * self.warps)
 
     @property
-    def blocks(self) -> int:
-        return self.sweep.weight_sets * cuda.ceil_div(self.sweep.batch, _ROWS)
+    def kernel(self) -> str:
+        units = self.sweep.units(1, self.sweep.even_places)
+        team = f"InBlock<{units}" if self.blocks == 1 else f"InCluster<{units}, {self.blocks}"
+        return f"rnn::NarrowSweep<rnn::{team}, {self.warps}, {self.ahead}>, {self.shared_bytes}>"
 
     @property
     def microseconds(self) -> float:
-        """Blocks that share a multiprocessor hide most of each other's latency."""
-        weight_bytes = self.width * self.sweep.sums * self.row_bytes
-        work = _PER_THREAD * _ROWS * self.width + _PER_WEIGHT_BYTE * weight_bytes * self.sweep.products
-        sharing = cuda.ceil_div(self.blocks, self.gpu.multiprocessors)
-        return _SET_UP + self.sweep.problem.steps * max(_LATENCY + work, 1.15 * sharing * work)
+        sweep, steps = self.sweep, self.sweep.problem.steps
+        weight_bytes = _WARP_UNITS * sweep.sums(sweep.even_places) * self.row_bytes * sweep.products
+        if self.blocks > 1:
+            step = _CLUSTER_LATENCY + _PER_ROW_BYTE * self.row_bytes * sweep.products
+            return team.cluster_waves(self.blocks, self.teams, self.gpu) * (_SET_UP + steps * step)
+        work = self.warps * (_PER_WARP + _PER_WEIGHT_BYTE * weight_bytes)
+        sharing = ceil_div(self.teams, self.gpu.multiprocessors)
+        return max(_SET_UP + steps * (_BLOCK_LATENCY + work), sharing * (_SET_UP + steps * _SHARED_WORK * work))
 
-    def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
-        sweep = self.sweep
-        weights = padded(sweep.matrix(w_hh, w_hr), self.width * sweep.sums, self.row_bytes // sweep.element_bytes)
-        kernel = f"rnn::NarrowSweep<rnn::Narrow<{sweep.units(1)}, {self.width}, {self.ahead}>, {self.shared_bytes}>"
-        parameters = sweep.parameters(arrays._replace(weights=weights))
-        return cuda.launch("_rnn/kernels/narrow.cuh", kernel, self.grid, parameters)
+    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+        return arrays.with_results(self.sweep.launch("narrow.cuh", self.kernel, self.grid, arrays, cuda.WAVE_START))
 
 
-def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:
-    if sweep.problem.hidden > _WIDEST[sweep.element_bytes]:
-        return []
-    deepest_first = [Plan(sweep, ahead, gpu) for ahead in (8, 4)]
-    return [plan for plan in deepest_first if plan.shared_bytes <= gpu.shared_bytes_per_block][:1]
+def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:
+    """All that fit the GPU."""
+    for blocks, warps in _shapes(sweep, gpu):
+        deepest_first = [Plan(sweep, blocks, warps, ahead, gpu) for ahead in (8, 4)]
+        yield from [p for p in deepest_first if p.shared_bytes + BARRIER_BYTES <= gpu.shared_bytes_per_block][:1]
+
+
+def _shapes(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[tuple[int, int]]:
+    """A team's blocks, and their warps."""
+    warps = sweep.hidden // _WARP_UNITS
+    if sweep.hidden <= _WIDEST_BLOCK:
+        yield 1, warps
+    blocks, is_held = ceil_div(warps, _CLUSTER_WARPS), sweep.hidden * sweep.element_bytes <= _WIDEST_CLUSTER_BYTES
+    if sweep.problem.allow_clusters and 1 < blocks <= gpu.largest_cluster and is_held:
+        yield blocks, _CLUSTER_WARPS

@@ -40,3 +40,4 @@ class Problem(BaseProblem):
     dtype: np.dtype
     precision: Any
     allow_clusters: bool
+    has_own_state_type: bool  # Whether an initial state, and so the final one, has another type than `dtype`.

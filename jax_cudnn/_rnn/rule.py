@@ -1,4 +1,7 @@
-"""Which implementation the default takes. `benchmarks/sweep_rnn.py` holds it against measurements."""
+"""Which implementation the default takes. `benchmarks/sweep_rnn.py` holds it against measurements.
+
+Neither rule looks at the rows, to which `vmap` may still add. `choice.py` does, when it knows them all.
+"""
 
 from jax_cudnn._rnn.problem import Problem
 
@@ -12,10 +15,6 @@ def why_not_fused(problem: Problem) -> str | None:
 def why_not_cudnn(problem: Problem) -> str | None:
     if problem.steps < 16:
         return "it is slower for a few steps"
-    if not problem.cell.is_gated or (problem.hidden <= 1024 and problem.batch * problem.hidden < 2**15):
-        return "it is slower with so little work in a step"
-    if problem.dtype.itemsize == 2 and problem.batch >= 512:
-        return "it widens 16-bit data, which is slower for a large batch"
     if problem.cell_clip is not None:
         return "it takes extra passes for cell_clip"
     return None

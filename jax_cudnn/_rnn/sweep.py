@@ -3,27 +3,32 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import checks
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.weights import CellWeights
 
-MAX_STEPS, MAX_ROWS = 2**24, 2**29
+MAX_STEPS, MAX_ROWS, MAX_STEPS_IN_ALL = 2**24, 2**29, 2**32 - 1
+ALIGNMENT = 8  # H is padded to a multiple of this.
 WORD = 4  # The bytes of a float, and of the least that an asynchronous copy moves.
+# What one multiprocessor does in a microsecond, in XLA's kernels: bytes moved, and multiplications by a factor's bytes.
+BYTES_PER_MICROSECOND, _MULTIPLICATIONS = 30_000, {2: 2_400_000, 4: 900_000, 8: 150_000}
 
 
 class Arrays(NamedTuple):
-    """The arrays of `Sweep`, in kernels/sweep.cuh, which gives their shapes."""
+    """The arrays of `Sweep`, in kernels/sweep.cuh, which gives their shapes. Results are `Output`s until it has run."""
 
-    lengths: Array
+    lengths: Array | None
     clear: Array | None
-    weights: Array | None  # Each plan lays them out in its own way.
-    bias: Array | None
+    w_hh: Array | None
+    b_ih: Array | None
+    b_hh: Array | None
     input: Any
     output: Any
+    of_h: Any
     slopes: Any
     carries: Any
     h0: Any
@@ -31,20 +36,36 @@ class Arrays(NamedTuple):
     h1: Any
     c1: Any
 
+    def with_results(self, results: dict[Any, Any]) -> "Arrays":
+        return Arrays(*(results[array] if isinstance(array, cuda.Output) else array for array in self))
+
+
+class Origins(NamedTuple):
+    """What XLA makes `Arrays.input` and `Arrays.w_hh` of. Where a plan multiplies these itself, XLA drops that work."""
+
+    x: Array
+    weights: CellWeights
+
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """`groups` sets of weights have `batch` rows each. kernels/passes.cuh says what factors and sums are.
 
     Attributes:
+      features: Of x.
       trains: Whether the sweep writes or reads the slopes of a gradient.
     """
 
     problem: Problem
     groups: int
     batch: int
+    features: int
     backward: bool
     trains: bool = True
+
+    @property
+    def hidden(self) -> int:
+        return round_up(self.problem.hidden, ALIGNMENT)
 
     @property
     def weight_sets(self) -> int:
@@ -52,21 +73,42 @@ class Sweep:
 
     @property
     def gates(self) -> int:
+        return self.problem.cell.gates
+
+    @property
+    def even_places(self) -> int:
+        """A unit's places in a product that needs a power of two."""
         return 4 if self.problem.cell.is_gated else 1
 
-    @property
-    def factors(self) -> int:
+    def factors(self, places: int) -> int:
         """Of a unit."""
-        return self.gates if self.backward else 1
+        return places if self.backward else 1
 
-    @property
-    def sums(self) -> int:
+    def sums(self, places: int) -> int:
         """Of a unit."""
-        return 1 if self.backward else self.gates
+        return 1 if self.backward else places
 
     @property
     def element_bytes(self) -> int:
         return self.problem.dtype.itemsize
+
+    @property
+    def inputs(self) -> int:
+        """The elements that a unit reads in a step."""
+        return self.gates + self.backward * (1 + 2 * self.problem.cell.is_gated)
+
+    @property
+    def results(self) -> int:
+        """And writes."""
+        cell = self.problem.cell
+        if self.backward:
+            return self.gates * (1 + cell.splits_last_gate)
+        return 1 + self.trains * (self.gates + 2 * cell.is_gated)
+
+    def staging_bytes(self, rows: int, units: int, ahead: int) -> int:
+        """Of `Staging::Memory`, in kernels/transfer.cuh."""
+        pitch = units + 8 * (units > 8)
+        return rows * ((ahead * self.inputs + 2 * self.results) * pitch * self.element_bytes + ahead * WORD)
 
     @property
     def is_split(self) -> bool:
@@ -78,42 +120,38 @@ class Sweep:
         """How many matrix instructions stand for one."""
         return 3 if self.is_split else 1
 
-    @property
-    def element(self) -> str:
-        return "Single" if self.is_split else cuda.ctype(self.problem.dtype)
+    def xla_microseconds(self, rows: int, weights: int, gpu: cuda.Gpu) -> float:
+        """For a product of so many rows with a matrix of so many weights, in each set."""
+        rate = _MULTIPLICATIONS[8 if self.is_split else self.element_bytes]
+        each = max(self.element_bytes / BYTES_PER_MICROSECOND, rows / rate)
+        return self.weight_sets * weights * each / gpu.multiprocessors
 
-    def units(self, count: int) -> str:
+    def units(self, count: int, places: int) -> str:
         """The C++ type of so many neighbouring units."""
-        kind, flags = "Backward", [self.problem.has_resets]
-        if not self.backward:
-            kind, flags = "Forward", [*flags, self.trains]
-        cell, options = self.problem.cell.in_kernels, ", ".join(str(flag).lower() for flag in flags)
-        return f"rnn::{kind}Units<{self.element}, rnn::Cell({cell}), {count}, {options}>"
+        problem, forward = self.problem, not self.backward
+        element = "Single" if self.is_split else cuda.ctype(problem.dtype)
+        flags = problem.has_resets, forward and problem.cell_clip is not None, forward and self.trains
+        layer = record("Layer", f"rnn::Cell({problem.cell.in_kernels})", self.hidden, places, *flags)
+        return f"rnn::{'Forward' if forward else 'Backward'}Units<{element}, {layer}, {count}>"
 
-    def parameters(self, arrays: Arrays) -> dict[str, Any]:
-        """`Sweep`, in kernels/sweep.cuh."""
-        return {
+    def launch(self, header: str, kernel: str, grid: cuda.Grid, arrays: Arrays, *more: Any) -> dict[Any, Any]:
+        """Launches a kernel whose first parameter is `Sweep`, in kernels/sweep.cuh."""
+        sweep = {
             "groups": self.groups,
             "batch": self.batch,
-            "steps": arrays.input.shape[2],
+            "steps": self.problem.steps,
             "directions": len(self.problem.reverses),
-            "hidden": arrays.h0.shape[-1],
-            "cell": self.problem.cell.in_kernels,
             "reverse": self.problem.reverses == (True,),
-            "clip": np.float32(self.problem.cell_clip or np.inf),
+            "clip": np.float64(self.problem.cell_clip or 0),
             **arrays._asdict(),
         }
+        return cuda.launch(f"_rnn/kernels/{header}", kernel, grid, sweep, *more)
 
-    def matrix(self, w_hh: Array, w_hr: Array | None) -> Array:
-        """The weights from factors to sums, `[G, D, H * sums, H * factors]`, with a projection multiplied in."""
-        whole = w_hh if w_hr is None else jnp.matmul(w_hh, w_hr, precision=self.problem.precision)
-        return whole.mT if self.backward else whole
+
+def record(name: str, *fields: int | str) -> str:
+    """A struct that is a template's argument."""
+    return f"rnn::{name}{{{', '.join(str(int(f) if isinstance(f, bool) else f) for f in fields)}}}"
 
 
 def round_up(size: int, each: int) -> int:
     return cuda.ceil_div(size, each) * each
-
-
-def padded(matrix: Array, outputs: int, depth: int) -> Array:
-    """A `Sweep.matrix`, filled with zeros to these sizes."""
-    return jnp.pad(matrix, [(0, 0), (0, 0), (0, outputs - matrix.shape[2]), (0, depth - matrix.shape[3])])

@@ -1,185 +1,203 @@
-"""Plans kernels/forward.cuh and backward.cuh, whose teams trade one message in a step.
-
-A team of blocks serves a few tiles of rows for the whole sequence, as kernels/seat.cuh says.
-"""
+"""Plans kernels/teams.cuh, whose teams serve a tile of rows and trade one message in a step."""
 
 import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div, team
-from jax_cudnn._cuda.team import BARRIER_BYTES, COUNTER_BYTES, FACTOR_BUFFERS, TERM_BUFFERS, THREADS, TILE_ROWS
-from jax_cudnn._rnn.sweep import Arrays, Sweep, round_up
+from jax_cudnn._cuda.team import (
+    BAND,
+    BARRIER_BYTES,
+    CHUNK_BYTES,
+    FACTOR_BUFFERS,
+    FRAGMENT_BYTES,
+    FRAGMENT_REGISTERS,
+    TERM_BUFFERS,
+    TILE_ROWS,
+    WARPS,
+)
+from jax_cudnn._rnn.sweep import WORD, Arrays, Origins, Sweep, record, round_up
 
-_MAX_TILES = 4
-# In microseconds.
-_SET_UP, _CLUSTER_LATENCY, _GRID_LATENCY, _PER_WEIGHT_BYTE, _PER_TERM_BYTE = 5, 0.38, 1.1, 4.1e-6, 3.2e-5
-_SHARED_STEP = 0.72  # Of its time alone, where blocks on one multiprocessor hide each other's latency.
-_CLUSTERS_FILL = 0.9  # A cluster lies within one group of multiprocessors, so some are left over.
+
+class _Link(NamedTuple):
+    """What a message costs."""
+
+    latency: float
+    per_block: float
+    per_byte: tuple[float, float]
+
+
+_PLACES = 4  # Of a unit, in any cell.
+_CLUSTER_UNITS, _WIDE_CLUSTER_UNITS, _POLLED_UNITS = (16, 32), (40, 48), (32, 16, 8)  # Of a block.
+_WORKING_REGISTERS = 64  # Of a thread, beside its weights.
+_MOST_POLLED_WEIGHT_BYTES = 192 * 1024  # Of a block.
+_HEAVY_WEIGHT_BYTES = 128 * 1024  # From these on, half a tile of rows saves enough.
+# In microseconds. A message's byte costs differently forward and backward.
+_SET_UP, _PER_WEIGHT_BYTE, _PER_SPLIT_WEIGHT_BYTE, _PER_SHARED_BYTE = 5, 2.2e-6, 1.1e-5, 5e-6
+_CLUSTER = _Link(latency=0.3, per_block=0.008, per_byte=(2.7e-5, 1e-5))
+_GRID = _Link(latency=0.88, per_block=0.005, per_byte=(1.4e-5, 2.6e-5))
+_SHARED_STEP = 0.8  # Of its time alone, where blocks on one multiprocessor hide each other's latency.
 _RESERVED_BYTES, _ALLOCATION_BYTES = 1024, 128  # The driver adds to a block's shared memory, and rounds it up.
 
 
-def _units(row_bytes: int) -> int:
-    """How many hidden units a block owns. It holds at most 128 KB of `w_hh` in its registers."""
-    return 32 if row_bytes <= 1024 else 16 if row_bytes <= 2048 else 8
+class Team(NamedTuple):
+    """As in kernels/teams.cuh."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    """One kernel. `Resources`, in kernels/seat.cuh, holds its sizes against the kernel's own.
-
-    Attributes:
-      depth: The largest H that it takes.
-      tiles: How many tiles of rows a team serves.
-      clustered: Whether a team is a thread block cluster. Otherwise it trades its state through global memory.
-    """
-
-    sweep: Sweep
-    depth: int
-    tiles: int
-    clustered: bool
+    blocks: int
+    rows: int
+    units: int
+    warps: int
+    bands: int
+    chunks: int
+    held: int
+    ahead: int
+    is_cluster: bool
 
     @property
-    def header(self) -> str:
-        return f"_rnn/kernels/{'backward' if self.sweep.backward else 'forward'}.cuh"
+    def threads(self) -> int:
+        return 32 * self.warps
 
     @property
-    def kernel(self) -> str:
-        shape = self.sweep.element, self.depth, self.units, self.tiles, self.ahead, str(self.clustered).lower()
-        resources = THREADS, self.launch_bound, self.shared_bytes, self.part_bytes, COUNTER_BYTES
-        arguments = (", ".join(map(str, values)) for values in (shape, resources))
-        name = "BackwardSweep" if self.sweep.backward else "ForwardSweep"
-        return "rnn::{}<rnn::Shape<{}>, rnn::Resources<{}>>".format(name, *arguments)
+    def cells(self) -> int:
+        return self.units * self.rows
 
     @property
-    def units(self) -> int:
-        return _units(self.depth * self.sweep.element_bytes)
+    def slices(self) -> int:
+        """Of the depth, in the forward pass."""
+        return self.warps // (self.units // 8)
 
     @property
-    def ahead(self) -> int:
-        """How many steps' inputs are prefetched."""
-        return 4 if self.tiles == 1 else 2
+    def weight_bytes(self) -> int:
+        """Of a block."""
+        return self.bands * self.chunks * self.threads * FRAGMENT_BYTES
+
+    @property
+    def shared_weight_bytes(self) -> int:
+        return self.weight_bytes - self.held * self.threads * FRAGMENT_BYTES
 
     @property
     def launch_bound(self) -> int:
         """How many blocks a multiprocessor's registers are sure to hold."""
-        return 2 if self.tiles == 1 and self.depth * self.sweep.element_bytes <= 512 else 1
-
-    @property
-    def part_bytes(self) -> int:
-        """One block's part of a tile's message: its units of h, or its float32 terms of the receiver's dh."""
-        return self.units * TILE_ROWS * (4 if self.sweep.backward else self.sweep.element_bytes)
-
-    @property
-    def shared_bytes(self) -> int:
-        """A block's dynamic shared memory: an inbox and a `Tile` for each tile."""
-        element, cells, buffers = self.sweep.element_bytes, self.units * TILE_ROWS, 2 if self.clustered else 1
-        inbox, gates, word = buffers * self.depth // self.units * self.part_bytes, 4 * element, 4
-        if self.sweep.backward:
-            factors, slopes, carries, dy, clear = buffers * gates, gates, 2 * element, word, word
-            tile = cells * (factors + self.ahead * (slopes + carries + dy + clear))
-        else:
-            slices = THREADS // 32 // (self.units // 8)  # Each warp takes 8 units, and a slice of the depth.
-            sums, projections, clear, outbox = slices * TILE_ROWS * (self.units + 1) * 4 * word, gates, word, element
-            tile = sums + cells * (self.ahead * (projections + clear) + outbox)
-        return self.tiles * (inbox + tile)
-
-    def resident_blocks(self, gpu: cuda.Gpu) -> int:
-        """How many blocks the GPU is sure to hold at once. A cooperative launch of more would fail."""
-        asked = self.shared_bytes + BARRIER_BYTES * self.clustered
-        if asked > gpu.shared_bytes_per_block:
-            return 0
-        taken = ceil_div(asked + _RESERVED_BYTES, _ALLOCATION_BYTES) * _ALLOCATION_BYTES
-        return gpu.multiprocessors * min(self.launch_bound, gpu.shared_bytes_per_multiprocessor // taken)
+        return 2 if self.held * FRAGMENT_REGISTERS + _WORKING_REGISTERS <= _registers(2 * self.warps) else 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A sweep's launch. A team's blocks lie along the grid's x, and the teams along y."""
 
-    variant: Variant
+    sweep: Sweep
+    team: Team
     gpu: cuda.Gpu
 
     @property
-    def blocks(self) -> int:
-        return _team_size(self.variant.sweep)
+    def teams(self) -> int:
+        return self.sweep.weight_sets * ceil_div(self.sweep.batch, self.team.rows)
 
     @property
-    def teams(self) -> int:
-        return self.variant.sweep.weight_sets * ceil_div(self.variant.sweep.batch, self.variant.tiles * TILE_ROWS)
+    def message_bytes(self) -> int:
+        """That a block receives: all of h, or the float32 terms of its own units' dh."""
+        return self.team.blocks * self.team.cells * (WORD if self.sweep.backward else self.sweep.element_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        """A block's `Memory`, and the weights that follow it."""
+        sweep, team, buffers = self.sweep, self.team, 2 if self.team.is_cluster else 1
+        tile_bytes = CHUNK_BYTES * team.rows
+        if sweep.backward:
+            own = buffers * (self.message_bytes + team.chunks * tile_bytes)
+        else:
+            inbox = max(round_up(self.message_bytes, tile_bytes), team.slices * team.chunks * tile_bytes)
+            sums = team.slices * team.rows * (team.units + 1) * _PLACES * WORD
+            own = buffers * inbox + sums + team.cells * sweep.element_bytes
+        return own + sweep.staging_bytes(team.rows, team.units, team.ahead) + team.shared_weight_bytes
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many the GPU is sure to hold at once. A cooperative launch of more would fail."""
+        gpu, asked = self.gpu, self.shared_bytes + BARRIER_BYTES * self.team.is_cluster
+        if asked > gpu.shared_bytes_per_block:
+            return 0
+        taken = round_up(asked + _RESERVED_BYTES, _ALLOCATION_BYTES)
+        return gpu.multiprocessors * min(self.team.launch_bound, gpu.shared_bytes_per_multiprocessor // taken)
 
     @property
     def grid(self) -> cuda.Grid:
-        variant, resident = self.variant, self.variant.resident_blocks(self.gpu) // self.blocks
-        return team.grid(
-            "Cluster" if variant.clustered else "Grid", self.blocks, self.teams, resident, variant.shared_bytes
-        )
+        link: team.Link = "Cluster" if self.team.is_cluster else "Grid"
+        resident = self.resident_blocks // self.team.blocks
+        return team.grid(link, self.team.blocks, self.teams, resident, self.shared_bytes, self.team.threads)
+
+    @property
+    def kernel(self) -> str:
+        shape = f"{self.sweep.units(1, _PLACES)}, {record('Team', *self.team)}"
+        name = "Scatter" if self.sweep.backward else "Gather"
+        return f"rnn::TeamSweep<rnn::{name}<{shape}>, {self.team.launch_bound}, {self.shared_bytes}>"
 
     @property
     def microseconds(self) -> float:
-        variant, sweep, multiprocessors = self.variant, self.variant.sweep, self.gpu.multiprocessors
-        weight_bytes = 4 * variant.units * variant.depth * sweep.element_bytes
-        work = _PER_WEIGHT_BYTE * weight_bytes * variant.tiles * sweep.products
-        if variant.clustered:
-            step, waves = _CLUSTER_LATENCY + work, max(1, _SHARED_STEP * self.teams * self.blocks / multiprocessors)
-            if variant.launch_bound == 1:
-                waves = ceil_div(self.teams, max(1, int(_CLUSTERS_FILL * multiprocessors) // self.blocks))
+        sweep, shape, link = self.sweep, self.team, _CLUSTER if self.team.is_cluster else _GRID
+        per_weight_byte = _PER_SPLIT_WEIGHT_BYTE if sweep.is_split else _PER_WEIGHT_BYTE
+        work = per_weight_byte * shape.weight_bytes + _PER_SHARED_BYTE * shape.shared_weight_bytes
+        work += link.per_block * shape.blocks + link.per_byte[sweep.backward] * self.message_bytes
+        waves: float
+        if shape.is_cluster:
+            shares = self.resident_blocks > self.gpu.multiprocessors
+            waves = max(1, (_SHARED_STEP if shares else 1) * team.cluster_waves(shape.blocks, self.teams, self.gpu))
         else:
-            work += sweep.backward * _PER_TERM_BYTE * self.blocks * variant.tiles * variant.part_bytes
-            step = _GRID_LATENCY + work * ceil_div(self.grid.wave * self.blocks, multiprocessors)
+            work *= ceil_div(self.grid.wave * shape.blocks, self.gpu.multiprocessors)
             waves = ceil_div(self.teams, self.grid.wave)
-        return waves * (_SET_UP + sweep.problem.steps * step)
+        return waves * (_SET_UP + sweep.problem.steps * (link.latency + work))
 
-    def launch(self, arrays: Arrays, w_hh: Array, w_hr: Array | None) -> dict[Any, Any]:
-        variant, sweep = self.variant, self.variant.sweep
-        weights, bias = sweep.matrix(w_hh, w_hr), arrays.bias
-        if not sweep.problem.cell.is_gated:
-            weights = _four_gates(weights, 3 if sweep.backward else 2)
-            bias = None if bias is None else _four_gates(bias, 2)
-        parameters = sweep.parameters(arrays._replace(weights=weights, bias=bias))
-        counters, messages = self.mailboxes()
-        teams = {"first": cuda.WAVE_START, "counters": counters, "messages": messages}  # As in exchange.cuh.
-        return cuda.launch(variant.header, variant.kernel, self.grid, parameters, teams)
+    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+        teams = {"first": cuda.WAVE_START, "counters": None, "messages": self.mailboxes()}  # As in exchange.cuh.
+        return arrays.with_results(self.sweep.launch("teams.cuh", self.kernel, self.grid, arrays, teams))
 
-    def mailboxes(self) -> tuple[cuda.Output | None, cuda.Output | None]:
-        """The counters and the messages in global memory."""
-        variant, backward = self.variant, self.variant.sweep.backward
-        receivers = self.blocks if backward else 1  # Forward, all blocks read one message.
-        sizes = receivers, variant.tiles, self.blocks * variant.part_bytes
-        if variant.clustered or variant.tiles > 1:
-            return team.mailboxes(self.grid, *sizes)
-        buffers = TERM_BUFFERS if backward else FACTOR_BUFFERS  # Its readers poll the words themselves.
-        return None, cuda.Output((self.grid.wave, buffers, *sizes), np.uint8, zeroed=True)
-
-
-def _four_gates(array: Array, axis: int) -> Array:
-    """These kernels give a plain RNN three more gates, of zeros."""
-    stacked = jnp.stack([array, *[jnp.zeros_like(array)] * 3], axis + 1)
-    return stacked.reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
-
-
-def _team_size(sweep: Sweep) -> int:
-    """In blocks."""
-    return round_up(sweep.problem.hidden, 32) // _units(sweep.problem.hidden * sweep.element_bytes)
+    def mailboxes(self) -> cuda.Output | None:
+        """The messages in global memory. Forward, all blocks read the same."""
+        if self.team.is_cluster:
+            return None
+        messages = TERM_BUFFERS * self.team.blocks if self.sweep.backward else FACTOR_BUFFERS
+        return cuda.Output((self.grid.wave, messages, self.message_bytes), np.uint8, zeroed=True)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:
-    """The clustered one if the GPU holds it, or else the cooperative ones."""
-    blocks, is_wide = _team_size(sweep), sweep.element_bytes == 4
+    """Those that may be the quickest. They are few, so that another batch size seldom needs another kernel."""
 
-    def fitting(depths: tuple[int, ...], tiles: int, clustered: bool) -> list[Plan]:
-        """The shallowest that takes H, if there is one and the GPU holds a team of it."""
-        deep = [Variant(sweep, depth, tiles, clustered) for depth in depths if depth >= sweep.problem.hidden]
-        return [Plan(variant, gpu) for variant in deep[:1] if variant.resident_blocks(gpu) >= blocks]
+    def fitting(sizes: Sequence[int], is_cluster: bool) -> Iterator[Plan]:
+        for units, rows in itertools.product(sizes, (TILE_ROWS, TILE_ROWS // 2)):
+            deepest_first = [Plan(sweep, _team(sweep, rows, units, ahead, is_cluster), gpu) for ahead in (4, 2)]
+            if rows == TILE_ROWS or weight_bytes(units) >= _HEAVY_WEIGHT_BYTES:
+                yield from [plan for plan in deepest_first if plan.resident_blocks >= plan.team.blocks][:1]
 
-    # A cluster's step costs as much again for each tile, so it serves only one.
-    may_cluster = sweep.problem.allow_clusters and blocks <= gpu.largest_cluster
-    if may_cluster and (found := fitting((128, 256) if is_wide else (128, 256, 384, 512), 1, clustered=True)):
-        return found
-    # Up to 256 units of 16 bits, two blocks of one tile fit a multiprocessor, so more tiles gain nothing there.
-    depths = {tiles: (256, 512, 1024) if tiles == 1 or is_wide else (512, 1024) for tiles in (1, 2, _MAX_TILES)}
-    return [plan for tiles in depths for plan in fitting(depths[tiles], tiles, clustered=False)]
+    def in_a_cluster(sizes: Sequence[int]) -> list[int]:
+        return [u for u in sizes if sweep.problem.allow_clusters and ceil_div(sweep.hidden, u) <= gpu.largest_cluster]
+
+    def weight_bytes(units: int) -> int:
+        return _PLACES * units * round_up(sweep.hidden, 32) * sweep.element_bytes
+
+    if clustered := list(fitting(in_a_cluster(_CLUSTER_UNITS), is_cluster=True)):
+        return clustered
+    polled = [units for units in _POLLED_UNITS if weight_bytes(units) <= _MOST_POLLED_WEIGHT_BYTES]
+    return [*fitting(in_a_cluster(_WIDE_CLUSTER_UNITS)[:1], is_cluster=True), *fitting(polled[:2], is_cluster=False)]
+
+
+def _team(sweep: Sweep, rows: int, units: int, ahead: int, is_cluster: bool) -> Team:
+    if is_cluster:
+        blocks, warps = ceil_div(sweep.hidden, units), units * TILE_ROWS // 32
+    else:
+        blocks, warps = round_up(sweep.hidden, 32) // units, WARPS  # Readers await whole chunks.
+    team = Team(blocks, rows, units, warps, 0, 0, 0, ahead, is_cluster)
+    if sweep.backward:
+        bands, chunks = ceil_div(sweep.hidden, BAND * warps), units * _PLACES * sweep.element_bytes // CHUNK_BYTES
+    else:
+        bands, chunks = 2, ceil_div(sweep.hidden * sweep.element_bytes, CHUNK_BYTES * team.slices)
+    held = min(bands * chunks, (_registers(warps) - _WORKING_REGISTERS) // FRAGMENT_REGISTERS)
+    return team._replace(bands=bands, chunks=chunks, held=held)
+
+
+def _registers(warps: int) -> int:
+    """Of a thread, where a multiprocessor has so many warps. Each of its quarters has 512 for a lane."""
+    return min(255, 512 // ceil_div(warps, 4) // 8 * 8)

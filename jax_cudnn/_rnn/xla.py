@@ -50,16 +50,20 @@ def _project_by_step(problem: Problem, weights: CellWeights, x: Array, *rest: An
 def _advance(
     problem: Problem, multiply: Callable[[Array, Array], Array], w: Any, projection: Array, state: State
 ) -> State:
-    from_x = projection.astype(w.b_ih.dtype) + w.b_ih[None]
-    from_h = multiply(state[0], w.w_hh) + w.b_hh[None]
+    from_x, from_h = projection.astype(w.b_ih.dtype) + w.b_ih[None], multiply(state[0], w.w_hh) + w.b_hh[None]
+    h, *c = step(problem, from_x, from_h, state)
+    return (h if w.w_hr is None else multiply(h, w.w_hr), *c)
+
+
+def step(problem: Problem, from_x: Array, from_h: Array, state: State) -> State:
+    """The next state, before any projection, from the two shares of the gates."""
     cell = problem.cell
     if cell.splits_last_gate:
         (*of_x, last_of_x), (*of_h, last_of_h) = (jnp.split(a, cell.gates, -1) for a in (from_x, from_h))
         gates = [*map(jnp.add, of_x, of_h), last_of_x, last_of_h]
     else:
         gates = jnp.split(from_x + from_h, cell.gates, -1)
-    h, *c = cell.step(gates, state, problem.cell_clip)
-    return (h if w.w_hr is None else multiply(h, w.w_hr), *c)
+    return cell.step(gates, state, problem.cell_clip)
 
 
 def product(problem: Problem, h: Array, w: Array, axes: str = "bk,nk->bn") -> Array:
@@ -70,22 +74,22 @@ def product(problem: Problem, h: Array, w: Array, axes: str = "bk,nk->bn") -> Ar
 
 def sweep(
     problem: Problem,
-    advance: Callable[[Any, Array, State], State],
+    advance: Callable[[Any, Any, State], State],
     weights: Any,
-    inputs: Array,
+    inputs: Any,
     state: State,
     lengths: Array,
     clear: Array | None,
 ) -> tuple[Array, State]:
-    """Applies `advance(one direction's weights, [B, N] input, state)` over the real steps of `[B, T, D, N]` inputs."""
+    """Applies `advance(one direction's weights, [B, N] inputs, state)` over the real steps of `[B, T, D, N]` ones."""
     # Widened outside the loop, so that their gradients are summed over the steps in at least float32.
     weights = jax.tree.map(lambda w: w.astype(checks.accumulator(w.dtype)), weights)
-    real = jnp.arange(inputs.shape[1])[:, None, None] < lengths[None, :, None]
+    real = jnp.arange(jax.tree.leaves(inputs)[0].shape[1])[:, None, None] < lengths[None, :, None]
 
     def one_direction(d: int, reverse: bool) -> tuple[State, Array]:
         own = jax.tree.map(lambda w: w[d], weights)
 
-        def step(state: State, now: Any) -> tuple[State, Array]:
+        def one_step(state: State, now: Any) -> tuple[State, Array]:
             value, is_real, is_clear = now
             new = advance(own, value, state if is_clear is None else tuple(jnp.where(is_clear, 0, s) for s in state))
             if not problem.ragged:
@@ -93,8 +97,9 @@ def sweep(
             y = jnp.where(is_real, new[0], 0).astype(problem.dtype)
             return tuple(jnp.where(is_real, n, s) for n, s in zip(new, state)), y
 
-        by_step = inputs[:, :, d].swapaxes(0, 1), real, None if clear is None else clear[:, :, d].T[..., None]
-        return lax.scan(step, tuple(s[:, d] for s in state), by_step, reverse=reverse)
+        values = jax.tree.map(lambda a: a[:, :, d].swapaxes(0, 1), inputs)
+        by_step = values, real, None if clear is None else clear[:, :, d].T[..., None]
+        return lax.scan(one_step, tuple(s[:, d] for s in state), by_step, reverse=reverse)
 
     finals, ys = zip(*(one_direction(d, reverse) for d, reverse in enumerate(problem.reverses)))
     return jnp.concatenate(ys, -1).swapaxes(0, 1), tuple(jnp.stack(parts, 1) for parts in zip(*finals))

@@ -74,8 +74,6 @@ def _check_product(step: Step, eqn: Equation) -> None:
         raise Unfusable.at(eqn, "has weights that change from step to step")
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
         raise Unfusable.at(eqn, f"multiplies {dtypes[0]} by {dtypes[1]}")
-    if _factor_dtype(eqn) == jnp.float32 and not checks.allows_tf32(precision := eqn.params["precision"]):
-        raise Unfusable.at(eqn, f"would multiply float32 as TF32, which precision={precision} rules out")
 
 
 def _factor_dtype(eqn: Equation) -> np.dtype:
@@ -298,7 +296,9 @@ class Builder:
                 terms.append((self._get(moving, piece), len(self.matrices), own))
                 self.matrices.append(Matrix(operands[1 - side], factors[1 - side], *cut, dtype))
         nodes, matrices, owns = zip(*terms)
-        return self._node(Product, value.atom.aval.dtype, nodes, matrices, np.stack(owns), number(wanted), dtype)
+        is_split = dtype == jnp.float32 and not checks.allows_tf32(eqn.params["precision"])
+        fields = matrices, np.stack(owns), number(wanted), dtype, is_split
+        return self._node(Product, value.atom.aval.dtype, nodes, *fields)
 
     def _add(self, a: Node, b: Node) -> Node:
         """Products that are added to each other become one, which needs one message."""
@@ -307,7 +307,9 @@ class Builder:
             return self._apply("add", a, b)
         operands, matrices = first.operands + second.operands, first.matrices + second.matrices
         heads = np.concatenate([first.heads, second.heads])
-        joined = self._node(Product, a.dtype, operands, matrices, heads, first.wanted, first.factor_dtype)
+        joined = self._node(
+            Product, a.dtype, operands, matrices, heads, first.wanted, first.factor_dtype, first.is_split
+        )
         return self._apply("add", joined, functools.reduce(self._add, rest + more)) if rest + more else joined
 
 
@@ -333,4 +335,5 @@ def _terms(node: Node) -> list[Any]:
 def _can_join(a: Node, b: Node) -> bool:
     if not (isinstance(a, Product) and isinstance(b, Product)):
         return False
-    return (a.level, a.factor_dtype) == (b.level, b.factor_dtype) and np.array_equal(a.wanted, b.wanted)
+    kind = lambda product: (product.level, product.factor_dtype, product.is_split)
+    return kind(a) == kind(b) and np.array_equal(a.wanted, b.wanted)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn._scan import moves, pointwise
-from jax_cudnn._scan.jaxprs import Atom, Equation, bind, reads, value_of
+from jax_cudnn._scan.jaxprs import Atom, Equation, bind, value_of
 from jax_cudnn._scan.step import Step
 
 # `add_any` joins derivatives. The user's own `add` and `sub` are left out, since the totals of their terms may cancel.
@@ -106,7 +106,7 @@ def _linear_operands(step: Step, eqn: Equation) -> Sequence[int]:
 
 def _is_shared_join(step: Step, eqn: Equation) -> bool:
     """XLA would repeat such a join within each product that reads it, and keep its parts in memory beside it."""
-    return eqn.primitive.name == "concatenate" and reads(step.eqns)[eqn.outvars[0]] > 1
+    return eqn.primitive.name == "concatenate" and step.readers[eqn.outvars[0]] > 1
 
 
 def _without_output_type(eqn: Equation) -> Equation:

@@ -80,6 +80,7 @@ def _product(node: Product, factors: Sequence[Array], matrices: Sequence[Array])
 
     def with_head(result: Array, head: int) -> Array:
         own = jnp.where(node.heads.reshape(1, -1) == head, joined, 0)
-        return jnp.where(node.wanted[None] == head, jnp.dot(own, matrix, preferred_element_type=dtype), result)
+        product = jnp.dot(own, matrix, precision="highest" if node.is_split else None, preferred_element_type=dtype)
+        return jnp.where(node.wanted[None] == head, product, result)
 
     return functools.reduce(with_head, range(node.head_count), jnp.zeros(factors[0].shape, dtype))

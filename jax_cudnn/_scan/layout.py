@@ -59,8 +59,9 @@ def candidates(cycle: Cycle, rows: Rows) -> list[Layout]:
 
     has_products = any(eqn.primitive.name == "dot_general" for eqn in cycle.eqns)
     layouts: dict[tuple, Layout] = {}
+    is_wide = widest(together, carries) > _WIDEST_WITH_PRODUCTS  # Folding would pad its weights to a multiple of that.
     for width, units, held in choices:
-        limits = [_WIDEST_WITH_PRODUCTS] if has_products else [_WIDEST_CLUSTER, width]
+        limits = [_WIDEST_WITH_PRODUCTS, *[width] * is_wide] if has_products else [_WIDEST_CLUSTER, width]
         for limited in [min(width, limit) for limit in limits]:
             layouts[id(units), limited, held] = Layout(limited, {var: units[var] % limited for var in order}, held)
     return list(layouts.values())

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div
-from jax_cudnn._cuda.team import BARRIER_BYTES, THREADS, TILE_ROWS, Link
+from jax_cudnn._cuda.team import BARRIER_BYTES, FRAGMENT_REGISTERS, THREADS, TILE_ROWS, Link
 from jax_cudnn._scan import stages
 from jax_cudnn._scan.jaxprs import Unfusable
 from jax_cudnn._scan.program import Product, Program, Reduce, Stream
-from jax_cudnn._scan.stages import Share, Stage, Team
+from jax_cudnn._scan.stages import Multiplication, Share, Stage, Team
 
 MAX_STEPS, MAX_ROWS = 2**24, 2**30
 _WEIGHT_REGISTERS = 160  # Of a thread's 255.
+_STREAMING_REGISTERS = 32  # Of those, for the weights that are on their way from shared memory.
 _MOST_TERMS = 256  # That one unit combines after a message.
 # In microseconds. They follow the hand-written recurrent kernels' steps on an H100, and only rank plans.
 _LATENCY: dict[Link, float] = {"None": 0, "Block": 0.15, "Cluster": 0.4, "Grid": 2}
 _PER_NODE, _PER_REGISTER, _PER_MESSAGE_BYTE, _PER_WAVE = 0.003, 0.001, 1.5e-5, 5
+_PER_SHARED_WEIGHT_BYTE, _SPLIT_COST = 4.2e-6, 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,10 +44,21 @@ class Plan:
     def registers(self) -> int:
         return sum(stage.registers for stage in self.stages)
 
+    @property
+    def products(self) -> list[Multiplication]:
+        return [stage for stage in self.stages if isinstance(stage, Multiplication)]
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether some are in shared memory."""
+        return any(stage.held < stage.fragments for stage in self.products)
+
     def obstacle(self) -> str | None:
-        if self.registers > _WEIGHT_REGISTERS or (self.team.link == "Grid" and not self.resident_teams):
+        is_full = self.shared_bytes + BARRIER_BYTES * len(self.stages) > self.gpu.shared_bytes_per_block
+        is_heavy = self.registers > _WEIGHT_REGISTERS or (is_full and self.shares_weights)
+        if is_heavy or (self.team.link == "Grid" and not self.resident_teams):
             return f"its weights or its {self.team.width} units do not fit on this GPU's multiprocessors"
-        if self.shared_bytes + BARRIER_BYTES * len(self.stages) > self.gpu.shared_bytes_per_block:
+        if is_full:
             return f"it needs more than this GPU's {self.gpu.shared_bytes_per_block} bytes of shared memory"
         if any(len(s.terms(node)) > _MOST_TERMS for s in self.stages if isinstance(s, Share) for node in s.nodes):
             return f"a unit would gather more than {_MOST_TERMS} terms for one sum or maximum"
@@ -64,7 +77,7 @@ class Plan:
         is_serial = self.team.link == "Grid"  # Through global memory, a level's messages do not overlap.
         messages = len(self.stages) if is_serial else len({stage.level for stage in self.stages})
         step = _LATENCY[self.team.link] * messages + _PER_NODE * len(self.program.nodes)
-        step += _PER_REGISTER * self.registers * self.team.rows / TILE_ROWS
+        step += sum(map(_tile_microseconds, self.products)) * self.team.rows / TILE_ROWS
         step += _PER_MESSAGE_BYTE * self.team.blocks * sum(stage.part_bytes for stage in self.stages)
         teams = self.teams(groups, batch)
         is_whole = self.team.link in ("Cluster", "Grid")
@@ -79,10 +92,17 @@ def best(program: Program, groups: int, batch: int, steps: int, gpu: cuda.Gpu) -
     plans = [_deepest(program, team, gpu) for team in _teams(program, gpu)]
     if not (fitting := [plan for plan in plans if not plan.obstacle()]):
         raise Unfusable(min(plans, key=lambda plan: (plan.team.units, plan.team.rows)).obstacle())
-    widest = max(plan.team.units for plan in fitting)  # The fewer blocks, the quicker their messages.
+    # The fewer blocks, the quicker their messages, unless that puts weights in shared memory.
+    widest = max((plan.team.units for plan in fitting if not plan.shares_weights), default=0)
     return min(
-        (plan for plan in fitting if plan.team.units == widest), key=lambda p: p.microseconds(groups, batch, steps)
+        (plan for plan in fitting if plan.team.units >= widest), key=lambda p: p.microseconds(groups, batch, steps)
     )
+
+
+def _tile_microseconds(stage: Multiplication) -> float:
+    registers = stage.registers + stage.passes * (stage.fragments - stage.held) * FRAGMENT_REGISTERS
+    from_shared = _PER_SHARED_WEIGHT_BYTE * stage.weight_bytes * (stage.held < stage.fragments)
+    return _PER_REGISTER * registers * (_SPLIT_COST if stage.is_split else 1) + from_shared
 
 
 def _teams(program: Program, gpu: cuda.Gpu) -> Iterator[Team]:
@@ -100,7 +120,15 @@ def _teams(program: Program, gpu: cuda.Gpu) -> Iterator[Team]:
 
 def _deepest(program: Program, team: Team, gpu: cuda.Gpu) -> Plan:
     """The shorter a step, the more of them it takes to cover the memory's latency."""
-    found = stages.of(program, team)
+    found = _within_registers(stages.of(program, team))
     plans = [Plan(program, team, found, ahead, gpu) for ahead in ((4, 2, 1) if found else (16, 8, 4, 2, 1))]
     room = gpu.shared_bytes_per_block // (1 if found else 4) - BARRIER_BYTES * len(found)
     return next((plan for plan in plans if plan.shared_bytes <= room), plans[-1])
+
+
+def _within_registers(found: list[Stage]) -> list[Stage]:
+    """If the weights are too many, moves the same share of each product's to shared memory."""
+    if (wanted := sum(stage.registers for stage in found)) <= _WEIGHT_REGISTERS:
+        return found
+    share = (_WEIGHT_REGISTERS - _STREAMING_REGISTERS) / wanted
+    return [dataclasses.replace(s, in_registers=share) if isinstance(s, Multiplication) else s for s in found]

@@ -77,6 +77,7 @@ class Product(Node):
     heads: np.ndarray
     wanted: np.ndarray
     factor_dtype: np.dtype
+    is_split: bool  # Whether float32 factors keep their accuracy, in three products of TF32.
 
     @property
     def head_count(self) -> int:

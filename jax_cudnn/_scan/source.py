@@ -248,7 +248,12 @@ class _Writer:
 def _type(stage: Stage, number: int) -> str:
     arguments: list[Any] = [stage.part_bytes // 4]
     if isinstance(stage, Multiplication):
-        arguments = [_stored(stage.dtype), len(stage.factors), len(stage.nodes)]
+        arguments = [
+            "Single" if stage.is_split else _stored(stage.dtype),
+            len(stage.factors),
+            len(stage.nodes),
+            stage.held,
+        ]
     if isinstance(stage, GatherProduct):
         arguments += [stage.chunks, stage.passes, str(stage.has_heads).lower()]
     if isinstance(stage, ScatterProduct):

@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn._cuda import ceil_div
-from jax_cudnn._cuda.team import WARPS, Link
+from jax_cudnn._cuda.team import BAND, CHUNK_BYTES, FRAGMENT_BYTES, FRAGMENT_REGISTERS, THREADS, WARPS, Link
 from jax_cudnn._scan.program import Node, Product, Program, Reduce, members
 
-_CHUNK_BYTES, _BAND = 64, 16  # A fragment of weights: its depth, and its outputs.
-_FRAGMENT_REGISTERS, _MASK_REGISTERS = 8, 5
+_MASK_REGISTERS = 5
 
 
 class Team(NamedTuple):
@@ -132,8 +131,38 @@ class Share(Stage):
         return self._inbox_bytes(self.team.blocks * self.part_bytes) + 2 * self.part_bytes
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Multiplication(Stage):
-    """Products of the same factors."""
+    """Products of the same factors. `in_registers` is the share of their weights that is not in shared memory."""
+
+    in_registers: float = 1
+
+    @property
+    def passes(self) -> int:
+        return 1
+
+    @property
+    def fragments(self) -> int:
+        """A warp's weights, in each pass."""
+        raise NotImplementedError
+
+    @property
+    def held(self) -> int:
+        """Of those, in registers."""
+        return int(self.fragments * self.in_registers)
+
+    @property
+    def registers(self) -> int:
+        return self.passes * self.held * FRAGMENT_REGISTERS
+
+    @property
+    def weight_bytes(self) -> int:
+        """In shared memory."""
+        return self.passes * max((self.fragments - self.held) * THREADS * FRAGMENT_BYTES, 16)
+
+    @property
+    def is_split(self) -> bool:
+        return self.nodes[0].is_split
 
     @property
     def dtype(self) -> np.dtype:
@@ -184,7 +213,7 @@ class GatherProduct(Multiplication):
 
     @property
     def _bands(self) -> int:
-        return ceil_div(self.team.units * len(self.nodes), _BAND)
+        return ceil_div(self.team.units * len(self.nodes), BAND)
 
     @property
     def _slices(self) -> int:
@@ -193,7 +222,7 @@ class GatherProduct(Multiplication):
     @functools.cached_property
     def _heads_in_chunks(self) -> np.ndarray:
         """The head of each factor in a row's message: `[chunks, elements]`."""
-        elements, heads = _CHUNK_BYTES // self.dtype.itemsize, self.heads.T.ravel()
+        elements, heads = CHUNK_BYTES // self.dtype.itemsize, self.heads.T.ravel()
         return np.pad(heads, (0, -len(heads) % elements), constant_values=-1).reshape(-1, elements)
 
     @functools.cached_property
@@ -209,9 +238,12 @@ class GatherProduct(Multiplication):
         return ceil_div(max(1, *map(len, self._chunks_of_heads)), self._slices)
 
     @property
+    def fragments(self) -> int:
+        return self._bands * self._slices // WARPS * self.chunks
+
+    @property
     def registers(self) -> int:
-        bands = self._bands * self._slices // WARPS
-        return self.passes * self.chunks * (bands * _FRAGMENT_REGISTERS + self.has_heads * _MASK_REGISTERS)
+        return super().registers + self.has_heads * self.passes * self.chunks * _MASK_REGISTERS
 
     @property
     def part_bytes(self) -> int:
@@ -219,15 +251,15 @@ class GatherProduct(Multiplication):
 
     @property
     def shared_bytes(self) -> int:
-        capacity = max(len(self._heads_in_chunks), self._slices * self.chunks) * _CHUNK_BYTES * self.team.rows
-        sums = self.passes * self._slices * self.team.rows * (_BAND * self._bands + 4) * 4
-        return self._inbox_bytes(capacity) + 2 * self.part_bytes + sums
+        capacity = max(len(self._heads_in_chunks), self._slices * self.chunks) * CHUNK_BYTES * self.team.rows
+        sums = self.passes * self._slices * self.team.rows * (BAND * self._bands + 4) * 4
+        return self._inbox_bytes(capacity) + 2 * self.part_bytes + sums + self.weight_bytes
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         joined, (whole, elements) = self._joined(matrices), self._heads_in_chunks.shape
         groups, blocks, chunks = len(joined), self.team.blocks, self._slices * self.chunks
         by_block = joined.reshape(groups, blocks, -1, joined.shape[-1])
-        by_block = _pad(by_block, {2: _BAND * self._bands, 3: max(whole, chunks) * elements})
+        by_block = _pad(by_block, {2: BAND * self._bands, 3: max(whole, chunks) * elements})
         if not self.has_heads:
             return [by_block[..., : chunks * elements]]
 
@@ -253,15 +285,15 @@ class ScatterProduct(Multiplication):
 
     @property
     def _chunks(self) -> int:
-        return ceil_div(self.team.units * len(self.factors) * self.dtype.itemsize, _CHUNK_BYTES)
+        return ceil_div(self.team.units * len(self.factors) * self.dtype.itemsize, CHUNK_BYTES)
 
     @property
     def _bands(self) -> int:
-        return ceil_div(self.span * self.team.units * len(self.nodes), _BAND * WARPS)
+        return ceil_div(self.span * self.team.units * len(self.nodes), BAND * WARPS)
 
     @property
-    def registers(self) -> int:
-        return self._bands * self._chunks * _FRAGMENT_REGISTERS
+    def fragments(self) -> int:
+        return self._bands * self._chunks
 
     @property
     def receivers(self) -> int:
@@ -273,7 +305,8 @@ class ScatterProduct(Multiplication):
 
     @property
     def shared_bytes(self) -> int:
-        return self._inbox_bytes(self.span * self.part_bytes) + 2 * self._chunks * _CHUNK_BYTES * self.team.rows
+        factors = 2 * self._chunks * CHUNK_BYTES * self.team.rows
+        return self._inbox_bytes(self.span * self.part_bytes) + factors + self.weight_bytes
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         joined = self._joined(matrices)
@@ -281,7 +314,7 @@ class ScatterProduct(Multiplication):
         by_heads = joined.reshape(len(joined), heads, outputs, heads, self.span, -1)
         own = jnp.concatenate([by_heads[:, head, :, head] for head in range(heads)], 2)
         by_block = own.swapaxes(1, 2)
-        return [_pad(by_block, {2: _BAND * WARPS * self._bands, 3: self._chunks * _CHUNK_BYTES // self.dtype.itemsize})]
+        return [_pad(by_block, {2: BAND * WARPS * self._bands, 3: self._chunks * CHUNK_BYTES // self.dtype.itemsize})]
 
 
 def of(program: Program, team: Team) -> list[Stage]:
@@ -290,7 +323,8 @@ def of(program: Program, team: Team) -> list[Stage]:
     for node in program.of_kind(Reduce | Product):
         if isinstance(node, Product):
             wanted = node.wanted.tobytes() if node.head_count > 1 else None
-            alike.setdefault((node.operands, node.factor_dtype, node.heads.tobytes(), wanted), []).append(node)
+            key = node.operands, node.factor_dtype, node.is_split, node.heads.tobytes(), wanted
+            alike.setdefault(key, []).append(node)
         else:
             alike.setdefault((node.level,), []).append(node)
     return sorted((_kind(team, nodes)(team, nodes) for nodes in alike.values()), key=lambda stage: stage.level)

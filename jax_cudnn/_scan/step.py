@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jax_cudnn._scan import keys, products
-from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, bind, is_variable, value_of, variables
+from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, bind, is_variable, reads, value_of, variables
 
 # Derivatives are taken before a step is read, so a custom rule has done its work.
 _CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
@@ -70,6 +70,11 @@ class Step:
     def source(self) -> dict[Atom, Equation]:
         """The equation that makes each variable."""
         return {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Atom, int]:
+        """How often each variable is read."""
+        return reads(self.eqns)
 
     @functools.cached_property
     def varying(self) -> set[Atom]:

@@ -52,6 +52,7 @@ auto max(auto a, auto b) { return b > a || a != a ? b : a; }
 // Memory.
 inline size_t __cvta_generic_to_shared(const void* pointer) { return simulator::SharedAddress(pointer); }
 inline void* __cvta_shared_to_generic(size_t address) { return simulator::SharedPointer(address, 1); }
+inline bool __isGlobal(const void*) { return true; }
 auto __ldg(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
 void __stcg(auto* to, auto value) { *to = value; }

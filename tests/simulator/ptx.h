@@ -20,6 +20,9 @@ inline void cvt_f32_f16(float& d, u16 x) { d = __builtin_bit_cast(_Float16, x); 
 inline void cvt_rn_bf16_f32(u16& d, float x) { d = x != x ? 0x7fff : (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16; }
 inline void cvt_f32_bf16(float& d, u16 x) { d = Float(u32{x} << 16); }
 inline void cvt_rna_tf32_f32(u32& d, float x) { d = (x != x ? 0x7fffffff : Bits(x) + 0x1000) & ~0x1fff; }
+inline void cvt_rn_tf32_f32(u32& d, float x) {
+  d = (x != x ? 0x7fffffff : Bits(x) + 0xfff + (Bits(x) >> 13 & 1)) & ~0x1fff;
+}
 inline void mov_b32(float& d, u16 low, u16 high) { d = Float(u32{high} << 16 | low); }
 
 // Approximations, which are exact here.
@@ -66,6 +69,7 @@ inline void mapa_shared_cluster_u32(u32& d, u32 address, u32 rank) {
 inline void mbarrier_init_shared_cta_b64(u32 at, int arrivals) { InitMbarrier(at, arrivals); }
 inline void fence_mbarrier_init_release_cluster() {}
 inline void mbarrier_arrive_expect_tx_shared_cta_b64(u32 at, int bytes) { UpdateMbarrier(at, 1, bytes), Yield(); }
+inline void mbarrier_arrive_shared_cta_b64(u32 at) { UpdateMbarrier(at, 1, 0), Yield(); }
 inline void mbarrier_arrive_shared_cluster_b64(u32 at) { UpdateMbarrier(at, 1, 0), Yield(); }
 inline void mbarrier_try_wait_parity_shared_cta_b64(u32 at, int parity) { AwaitMbarrier(at, parity); }
 inline void mbarrier_try_wait_parity_acquire_cluster_shared_cta_b64(u32 at, int parity) { AwaitMbarrier(at, parity); }
@@ -81,6 +85,8 @@ void st_async_weak_shared_cluster_mbarrier_complete_tx_bytes_v4_b32(u32 to, T x,
 }
 
 // Global memory.
+void mad_wide_u32(auto*& d, u32 a, u32 b, auto* c) { d = decltype(c)((char*)c + 1ul * a * b); }
+inline void prefetch_global_L2(const void* at) { (void)*(const volatile char*)at; }
 inline void ld_global_nc_b16(u16& d, const void* at) { d = *static_cast<const u16*>(at); }
 inline void red_release_gpu_global_add_u32(u32* at, u32 x) { *at += x, Yield(); }
 inline void ld_acquire_gpu_global_u32(u32& d, const u32* at) { d = Poll(at); }

@@ -13,16 +13,15 @@
 // A group's channels are a multiple of 16 bytes. So are its features, or of 128 bytes if there are several groups.
 #pragma once
 
-#include "_conv/kernels/hopper.cuh"
 #include "_conv/kernels/indexing.cuh"
 #include "_conv/kernels/params.cuh"
+#include "_cuda/kernels/hopper.cuh"
 
 namespace jax_cudnn::conv {
 
-using hopper::kLineBytes;
+using hopper::kLineBytes, hopper::kSwizzleBytes;
 constexpr int kWarps = 8;  // That multiply.
 constexpr int kMostStride = 16;
-constexpr int kSwizzleBytes = 8 * kLineBytes;
 
 template <typename T, int kPlacesValue, int kChannelsValue, int kStagesValue>
 struct Shape {

@@ -30,9 +30,4 @@ struct Divisor {
 
 __device__ inline bool IsInside(int index, int size) { return static_cast<unsigned>(index) < size; }
 
-template <typename T>
-constexpr T CeilDiv(T a, int b) {
-  return (a + b - 1) / b;
-}
-
 }  // namespace jax_cudnn::conv

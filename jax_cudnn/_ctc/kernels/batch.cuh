@@ -8,11 +8,11 @@
 // at the middle frame, and the gradient is traced back out from there. An alignment is one forward leg.
 #pragma once
 
+#include "_cuda/kernels/approximate.cuh"
 #include "_cuda/kernels/types.cuh"
 
 namespace jax_cudnn::ctc {
 
-constexpr float kLog2e = 1.44269504089f;
 constexpr unsigned kAllLanes = ~0u;
 
 struct Batch {

@@ -4,6 +4,8 @@
 
 namespace jax_cudnn {
 
+constexpr float kLog2e = 1.44269504089f;
+
 #define APPROXIMATE(name, instruction)                    \
   __device__ inline float name(float x) {                 \
     asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \

@@ -29,6 +29,7 @@ struct Barrier {
   __device__ void ArriveExpecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  __device__ void Arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   __device__ void ArriveIn(int block) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(block, address)) : "memory");
   }

@@ -1,6 +1,6 @@
 // The ways in which a team of blocks, which serves some rows for a whole sequence, trades a message in each step.
 //
-// Message n of each tile has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one
+// Message n has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one
 // block, if there is such a one) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the
 // whole message. Two buffers are enough, since no block can send message n + 2 before every block has sent n + 1, and
 // so has read n. The inbox beyond `bytes` stays zero.
@@ -26,12 +26,12 @@ struct Teams {
 __device__ inline int Pin(int value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 __device__ inline void ZeroShared(char* memory, int bytes) {
-  for (int at = threadIdx.x * 16; at < bytes; at += kThreads * 16) *reinterpret_cast<uint4*>(memory + at) = {};
+  for (int at = threadIdx.x * 16; at < bytes; at += blockDim.x * 16) *reinterpret_cast<uint4*>(memory + at) = {};
 }
 
 // A team is a thread block cluster, which the hardware schedules as a whole. Pieces go straight into the receiver's
-// shared memory, where a barrier counts their bytes. It serves one tile. Exchanges of one kernel differ in kId, so
-// that each has its own barriers.
+// shared memory, where a barrier counts their bytes. Exchanges of one kernel differ in kId, so that each has
+// its own barriers.
 template <int kCapacity, int kId = 0>
 class ClusterExchange {
  public:
@@ -49,7 +49,7 @@ class ClusterExchange {
   // No block may leave while another can still write to it.
   __device__ ~ClusterExchange() { SyncCluster(); }
 
-  __device__ void Send(int n, int, int block, int offset, uint4 v) const {
+  __device__ void Send(int n, int block, int offset, uint4 v) const {
     if (block >= gridDim.x) return;
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
                  :
@@ -60,9 +60,9 @@ class ClusterExchange {
 
   // kCopies threads hold the same piece and share the sending; this one is number `copy`.
   template <int kCopies, int kMaxBlocks>
-  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
+  __device__ void Broadcast(int n, int copy, int offset, uint4 v) const {
 #pragma unroll
-    for (int first = 0; first < kMaxBlocks; first += kCopies) Send(n, tile, first + copy, offset, v);
+    for (int first = 0; first < kMaxBlocks; first += kCopies) Send(n, first + copy, offset, v);
   }
 
   __device__ void Publish(int n) const {
@@ -71,7 +71,7 @@ class ClusterExchange {
 
   __device__ void Receive(int n) const { barriers_[n & 1].Wait((n >> 1) & 1); }
 
-  __device__ const char* Inbox(int n, int) const { return inbox_ + Place(n); }
+  __device__ const char* Inbox(int n) const { return inbox_ + Place(n); }
 
  private:
   __device__ static int Place(int n) { return (n & 1) * kCapacity; }
@@ -81,53 +81,58 @@ class ClusterExchange {
   Barrier barriers_;
 };
 
+// Counts in global memory who has published, from zero. It may wrap around.
+struct Counter {
+  unsigned* word;
+
+  // Also releases the writes of all that have met this thread at a barrier.
+  __device__ void Add() const { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory"); }
+  __device__ void Await(unsigned count) const {
+    unsigned seen;
+    do {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+    } while (int(seen - count) < 0);
+  }
+};
+
 // A team is a row of a cooperative grid, whose blocks the driver makes resident all at once or not at all, so waiting
 // for them cannot hang. Pieces go through the L2 cache, and a counter says how many blocks have published.
-template <int kTiles, int kCapacity>
+template <int kCapacity>
 class GridExchange {
  public:
   static constexpr int kInboxBytes = kCapacity;
 
-  // A team's global memory is [2 buffers][receivers][tiles][bytes], with one receiver if all get the same message.
+  // A team's global memory is [2 buffers][receivers][bytes], with one receiver if all get the same message.
   __device__ GridExchange(char* inbox, const Teams& teams, int bytes, bool same_for_all)
-      : inbox_(inbox), bytes_(bytes), receiver_bytes_(kTiles * bytes) {
-    buffer_bytes_ = receiver_bytes_ * (same_for_all ? 1 : gridDim.x);
+      : inbox_(inbox), bytes_(bytes), buffer_bytes_(bytes * (same_for_all ? 1 : gridDim.x)) {
     own_ = same_for_all ? 0 : blockIdx.x;
     messages_ = teams.messages + size_t{2} * buffer_bytes_ * blockIdx.y;
-    counter_ = teams.counters + blockIdx.y * (kCounterBytes / sizeof(unsigned));
-    ZeroShared(inbox, kTiles * kInboxBytes);
+    counter_ = {teams.counters + blockIdx.y * (kCounterBytes / sizeof(unsigned))};
+    ZeroShared(inbox, kInboxBytes);
   }
 
-  __device__ void Send(int n, int tile, int block, int offset, uint4 v) const {
-    if (block < gridDim.x) __stcg(reinterpret_cast<uint4*>(Place(n, tile, block) + offset), v);
+  __device__ void Send(int n, int block, int offset, uint4 v) const {
+    if (block < gridDim.x) __stcg(reinterpret_cast<uint4*>(Place(n, block) + offset), v);
   }
 
   template <int kCopies, int kMaxBlocks>
-  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
-    if (copy == 0) Send(n, tile, 0, offset, v);
+  __device__ void Broadcast(int n, int copy, int offset, uint4 v) const {
+    if (copy == 0) Send(n, 0, offset, v);
   }
 
   __device__ void Publish(int) const {
     __syncthreads();
-    if (threadIdx.x == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter_) : "memory");
+    if (threadIdx.x == 0) counter_.Add();
   }
 
   __device__ void Receive(int n) const {
-    if (threadIdx.x == kThreads - 1) {
-      unsigned published;
-      do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(published) : "l"(counter_) : "memory");
-      } while (published < (n + 1u) * gridDim.x);
-    }
+    if (threadIdx.x == kThreads - 1) counter_.Await((n + 1u) * gridDim.x);
     __syncthreads();
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const char* source = Place(n, tile, own_);
-      char* target = inbox_ + tile * kInboxBytes;
+    const char* source = Place(n, own_);
 #pragma unroll
-      for (int first = 0; first < kCapacity; first += kThreads * 16) {
-        if (const int at = first + threadIdx.x * 16; at < bytes_) {
-          StartCopy(*reinterpret_cast<uint4*>(target + at), reinterpret_cast<const uint4*>(source + at));
-        }
+    for (int first = 0; first < kCapacity; first += kThreads * 16) {
+      if (const int at = first + threadIdx.x * 16; at < bytes_) {
+        StartCopy(*reinterpret_cast<uint4*>(inbox_ + at), reinterpret_cast<const uint4*>(source + at));
       }
     }
     CommitCopies();
@@ -135,19 +140,17 @@ class GridExchange {
     __syncthreads();
   }
 
-  __device__ const char* Inbox(int, int tile) const { return inbox_ + tile * kInboxBytes; }
+  __device__ const char* Inbox(int) const { return inbox_; }
 
  private:
-  __device__ char* Place(int n, int tile, int block) const {
-    return messages_ + ((n & 1) * buffer_bytes_ + block * receiver_bytes_ + tile * bytes_);
-  }
+  __device__ char* Place(int n, int block) const { return messages_ + ((n & 1) * buffer_bytes_ + block * bytes_); }
 
   char *inbox_, *messages_;
-  unsigned* counter_;
-  int bytes_, receiver_bytes_, buffer_bytes_, own_;
+  Counter counter_;
+  int bytes_, buffer_bytes_, own_;
 };
 
-// The same for one tile, with no counter. `Code` says what the message holds (polling.cuh).
+// The same with no counter. `Code` says what the message holds (polling.cuh).
 template <typename Code, int kCapacity>
 class PolledExchange {
  public:
@@ -160,16 +163,16 @@ class PolledExchange {
     ZeroShared(inbox, kInboxBytes);
   }
 
-  __device__ void Send(int n, int, int block, int offset, uint4 v) const {
+  __device__ void Send(int n, int block, int offset, uint4 v) const {
     if (block < gridDim.x) mailbox_.Send(n, block * bytes_ + offset, v);
   }
 
   template <int kCopies, int kMaxBlocks>
-  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
-    if (copy == 0) Send(n, tile, 0, offset, v);
+  __device__ void Broadcast(int n, int copy, int offset, uint4 v) const {
+    if (copy == 0) Send(n, 0, offset, v);
   }
 
-  __device__ void Publish(int) const { mailbox_.Publish(); }
+  __device__ void Publish(int n) const { mailbox_.Publish(n); }
 
   // As in BlockExchange, threads must meet at a barrier between reading one message and sending the next.
   __device__ void Receive(int n) const {
@@ -177,7 +180,7 @@ class PolledExchange {
     __syncthreads();
   }
 
-  __device__ const char* Inbox(int, int) const { return inbox_; }
+  __device__ const char* Inbox(int) const { return inbox_; }
 
  private:
   Mailbox<Code> mailbox_;
@@ -193,18 +196,18 @@ class BlockExchange {
 
   __device__ BlockExchange(char* inbox, const Teams&, int, bool) : inbox_(inbox) { ZeroShared(inbox, kInboxBytes); }
 
-  __device__ void Send(int, int, int block, int offset, uint4 v) const {
+  __device__ void Send(int, int block, int offset, uint4 v) const {
     if (block == 0) *reinterpret_cast<uint4*>(inbox_ + offset) = v;
   }
 
   template <int kCopies, int kMaxBlocks>
-  __device__ void Broadcast(int n, int tile, int copy, int offset, uint4 v) const {
-    Send(n, tile, copy, offset, v);
+  __device__ void Broadcast(int n, int copy, int offset, uint4 v) const {
+    Send(n, copy, offset, v);
   }
 
   __device__ void Publish(int) const {}
   __device__ void Receive(int) const { __syncthreads(); }
-  __device__ const char* Inbox(int, int) const { return inbox_; }
+  __device__ const char* Inbox(int) const { return inbox_; }
 
  private:
   char* inbox_;

@@ -45,10 +45,12 @@ __device__ void StoreRelaxed(char* to, Words<kCount> v) {
 }
 
 // Factors of any type. A word that is not zero has arrived, so a zero travels with its top sign set, which no product
-// minds. Senders wipe their words for a later message, and a fence in each step keeps that in order.
+// minds. With message n, senders wipe the words of n - 2. Before those are polled again, the sender must pass a fence,
+// and then the reader one. A fence is slow, so there are enough buffers for one in every third step.
 struct FactorCode {
-  static constexpr int kBuffers = 4;
+  static constexpr int kBuffers = 8, kStepsPerFence = 3;
   static constexpr bool kWipes = true;
+  static_assert(2 * kStepsPerFence <= kBuffers - 2);
   __device__ static uint32_t Encode(int, uint32_t word) { return word ? word : 0x80000000; }
   __device__ static uint32_t Decode(uint32_t word) { return word; }
   __device__ static bool HasArrived(int, uint32_t word) { return word; }
@@ -77,12 +79,14 @@ struct Mailbox {
 #pragma unroll
     for (uint32_t& word : words.at) word = Code::Encode(n, word);
     StoreRelaxed(Buffer(n) + offset, words);
-    if constexpr (Code::kWipes) StoreRelaxed(Buffer(n + 2) + offset, decltype(words){});
+    if constexpr (Code::kWipes) StoreRelaxed(Buffer(n + Code::kBuffers - 2) + offset, decltype(words){});
   }
 
-  // Every thread calls it after its last Send of a message.
-  __device__ static void Publish() {
-    if constexpr (Code::kWipes) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  // Every thread calls it after its last Send of message n.
+  __device__ static void Publish(int n) {
+    if constexpr (Code::kWipes) {
+      if (unsigned(n) % Code::kStepsPerFence == 0) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    }
   }
 
   // Waits for the pieces at `offset_of(i)`, all at once. A piece whose offset is negative is left undefined.

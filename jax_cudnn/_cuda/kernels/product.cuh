@@ -1,4 +1,4 @@
-// Products whose weights stay in registers for a whole sequence, and whose other factor is a tile of 8 rows.
+// Products whose weights stay on the chip for a whole sequence, and whose other factor comes in tiles of 8 rows.
 #pragma once
 
 #include "_cuda/kernels/mma.cuh"
@@ -29,11 +29,9 @@ __device__ inline uint4 Remainder(uint4 v, uint4 high) {
   return {less(v.x, high.x), less(v.y, high.y), less(v.z, high.z), less(v.w, high.w)};
 }
 
-// Where a lane finds its weights. Outside the matrix, they count as zeros.
-template <typename E>
+// 16 bytes of the weights of each of two outputs.
 struct TwoOutputs {
-  const E *upper, *lower;
-  bool is_inside = true;
+  uint4 upper, lower;
 };
 
 // The weights of 16 outputs for 64 bytes of depth, in the registers of two matrix instructions. A lane holds
@@ -41,8 +39,8 @@ struct TwoOutputs {
 template <typename E>
 class Fragment {
  public:
-  __device__ void Load(TwoOutputs<E> from) {
-    const uint4 u = Fetch(from.upper, from.is_inside), l = Fetch(from.lower, from.is_inside);
+  __device__ void Load(TwoOutputs from) {
+    const uint4 u = RoundFactors<E>(from.upper), l = RoundFactors<E>(from.lower);
     first_ = {u.x, l.x, u.y, l.y};
     second_ = {u.z, l.z, u.w, l.w};
   }
@@ -72,11 +70,6 @@ class Fragment {
   }
 
  private:
-  // Rounding within the condition would need a branch, and each load would then wait for the one before.
-  __device__ static uint4 Fetch(const E* source, bool is_inside) {
-    return RoundFactors<E>(is_inside ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{});
-  }
-
   uint4 first_, second_;
 };
 
@@ -87,35 +80,40 @@ __device__ float4 Total(float4 some, float4 others) {
   return {add(some.x, others.x), add(some.y, others.y), add(some.z, others.z), add(some.w, others.w)};
 }
 
-// A warp's part of a matrix: kBands bands of 16 outputs, by kChunks chunks of depth.
-template <typename E, int kBands, int kChunks>
+// A warp's part of a matrix: kBands bands of 16 outputs, by kChunks chunks of depth. Of those fragments, kHeld are in
+// registers and the rest in the shared memory of a block of kThreads. The two kinds take turns, so that loads and
+// products overlap.
+template <typename E, int kBands, int kChunks, int kHeld = kBands * kChunks, int kThreads = 256>
 class WarpWeights {
+  static constexpr int kFragments = kBands * kChunks;
+
  public:
-  // `locate(band, depth)` says where this lane's two outputs of that band have their weights, from that depth on.
-  template <typename Locate>
-  __device__ void Load(Locate locate) {
+  static constexpr int kSharedBytes = (kFragments - kHeld) * kThreads * sizeof(Fragment<E>);
+
+  // `fetch(band, depth)` gives this lane's TwoOutputs of that band, from that depth on.
+  __device__ void Load(void* shared, auto fetch) {
+    shared_ = static_cast<uint4*>(shared) + threadIdx.x;
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        fragments_[band][chunk].Load(locate(band, (chunk * 4 + int(threadIdx.x % 4)) * int(16 / sizeof(E))));
-      }
+    for (int i = 0; i < kFragments; ++i) {
+      Fragment<E> fragment;
+      fragment.Load(fetch(i % kBands, (i / kBands * 4 + threadIdx.x % 4) * unsigned(16 / sizeof(E))));
+      IsHeld(i) ? void(held_[HeldBefore(i)] = fragment) : fragment.Write(Place(i), kThreads);
     }
   }
 
   // `corner` is its first element, in a matrix that has `pitch` elements for each output.
-  __device__ void Load(const E* corner, int pitch) {
-    Load([&](int band, int depth) {
+  __device__ void Load(void* shared, const E* corner, int pitch) {
+    Load(shared, [&](int band, int depth) {
       const E* upper = corner + (band * 16 + threadIdx.x % 32 / 4 * 2) * pitch + depth;
-      return TwoOutputs<E>{upper, upper + pitch};
+      return TwoOutputs{__ldg(reinterpret_cast<const uint4*>(upper)),
+                        __ldg(reinterpret_cast<const uint4*>(upper + pitch))};
     });
   }
 
   // Calls `take(band, sums)`. Lane l gets the band's outputs l / 4 * 2 (x, y) and the next (z, w), for the tile's rows
   // l % 4 * 2 (x, z) and the next (y, w). Of the two operands, the smaller is the one that waits in registers.
-  template <typename FactorOf, typename Take>
-  __device__ void Multiply(FactorOf factor_of, Take take) const {
-    if constexpr (kChunks <= 2 * kBands) {
+  __device__ void Multiply(auto factor_of, auto take) const {
+    if constexpr (kBands > 1 && kChunks <= 2 * kBands) {
       uint4 factors[kChunks];
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) factors[chunk] = factor_of(chunk);
@@ -123,54 +121,33 @@ class WarpWeights {
       for (int band = 0; band < kBands; ++band) {
         float4 sums[2] = {};
 #pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk)
-          fragments_[band][chunk].MultiplyAdd(factors[chunk], sums[0], sums[1]);
+        for (int chunk = 0; chunk < kChunks; ++chunk) At(band, chunk).MultiplyAdd(factors[chunk], sums[0], sums[1]);
         take(band, Total<E>(sums[0], sums[1]));
       }
     } else {
-      float4 sums[kBands][2] = {};
+      constexpr int kWays = kBands == 1 && kChunks >= 4 ? 2 : 1;  // Four chains of products keep a tensor core busy.
+      float4 sums[kBands][kWays][2] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const uint4 factor = factor_of(chunk);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band)
-          fragments_[band][chunk].MultiplyAdd(factor, sums[band][0], sums[band][1]);
+        for (int band = 0; band < kBands; ++band) {
+          auto& own = sums[band][chunk % kWays];
+          At(band, chunk).MultiplyAdd(factor, own[0], own[1]);
+        }
       }
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) take(band, Total<E>(sums[band][0], sums[band][1]));
-    }
-  }
-
- private:
-  Fragment<E> fragments_[kBands][kChunks];
-};
-
-// The same for many rows, and for more weights than registers hold: all but kHeld chunks are in shared memory. The two
-// kinds take turns, so that loads and products overlap.
-template <typename E, int kBands, int kChunks, int kHeld, int kThreads = 256>
-class BlockWeights {
- public:
-  static constexpr int kSharedBytes = (kChunks - kHeld) * kBands * kThreads * sizeof(Fragment<E>);
-
-  __device__ explicit BlockWeights(char* shared) : shared_(reinterpret_cast<uint4*>(shared) + threadIdx.x) {}
-
-  __device__ void Load(const E* corner, int pitch) {
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-#pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        const int depth = (chunk * 4 + threadIdx.x % 4) * (16 / sizeof(E));
-        const E* upper = corner + (band * 16 + threadIdx.x % 32 / 4 * 2) * pitch + depth;
-        Fragment<E> fragment;
-        fragment.Load({upper, upper + pitch});
-        IsHeld(chunk) ? void(held_[HeldBefore(chunk)][band] = fragment) : fragment.Write(Place(chunk, band), kThreads);
+        const auto& own = sums[band];
+        auto total = [&](int chain) { return kWays == 1 ? own[0][chain] : own[0][chain] + own[kWays - 1][chain]; };
+        take(band, Total<E>(total(0), total(1)));
       }
     }
   }
 
   // Calls `take(band, tile, sums)`, for factors that lie as FactorOffset<kRows> says.
   template <int kRows>
-  __device__ void Multiply(const char* factors, auto take) const {
+  __device__ void MultiplyTiles(const char* factors, auto take) const {
     constexpr int kTiles = kRows / kTileRows, kChains = kIsSame<E, Single> || kBands * kTiles < 4 ? 2 : 1;
     const uint4* own = reinterpret_cast<const uint4*>(factors) + threadIdx.x % 32;
     float4 sums[kBands][kTiles][kChains] = {};
@@ -178,10 +155,7 @@ class BlockWeights {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       Fragment<E> fragments[kBands];
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        IsHeld(chunk) ? void(fragments[band] = held_[HeldBefore(chunk)][band])
-                      : fragments[band].Read(Place(chunk, band), kThreads);
-      }
+      for (int band = 0; band < kBands; ++band) fragments[band] = At(band, chunk);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const uint4 rows = own[(chunk * kTiles + tile) * 32];
@@ -202,14 +176,19 @@ class BlockWeights {
   }
 
  private:
-  static constexpr int HeldBefore(int chunk) { return (chunk * kHeld + kChunks - 1) / kChunks; }
-  static constexpr bool IsHeld(int chunk) { return HeldBefore(chunk + 1) > HeldBefore(chunk); }
-  __device__ uint4* Place(int chunk, int band) const {
-    return shared_ + ((chunk - HeldBefore(chunk)) * kBands + band) * 2 * kThreads;
+  static constexpr int HeldBefore(int i) { return CeilDiv(i * kHeld, kFragments); }
+  static constexpr bool IsHeld(int i) { return HeldBefore(i + 1) > HeldBefore(i); }
+  __device__ uint4* Place(int i) const { return shared_ + (i - HeldBefore(i)) * 2 * kThreads; }
+  __device__ Fragment<E> At(int band, int chunk) const {
+    const int i = chunk * kBands + band;
+    if (IsHeld(i)) return held_[HeldBefore(i)];
+    Fragment<E> fragment;
+    fragment.Read(Place(i), kThreads);
+    return fragment;
   }
 
   uint4* shared_;
-  Fragment<E> held_[kHeld ? kHeld : 1][kBands];
+  Fragment<E> held_[Most(kHeld, 1)];
 };
 
 }  // namespace jax_cudnn::team

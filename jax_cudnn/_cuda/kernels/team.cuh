@@ -15,10 +15,10 @@ namespace jax_cudnn::team {
 
 enum class Link { kNone, kBlock, kCluster, kGrid };  // How a team's blocks trade messages.
 
-template <Link kLink, int kCapacity, int kTiles = 1, int kId = 0>
+template <Link kLink, int kCapacity, int kId = 0>
 using Exchange =
     Conditional<kLink == Link::kBlock, BlockExchange<kCapacity>,
-                Conditional<kLink == Link::kCluster, ClusterExchange<kCapacity, kId>, GridExchange<kTiles, kCapacity>>>;
+                Conditional<kLink == Link::kCluster, ClusterExchange<kCapacity, kId>, GridExchange<kCapacity>>>;
 
 // The rows of this block's team. Each set of weights serves `batch` rows.
 template <int kRows>

@@ -40,6 +40,13 @@ template <typename T>
 constexpr T Least(T a, T b) {
   return b < a ? b : a;
 }
+constexpr int Most(int a, int b) { return a < b ? b : a; }
+constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
+
+template <typename T>
+constexpr T CeilDiv(T a, int b) {
+  return (a + b - 1) / b;
+}
 
 // The 16-bit floats only store: they convert to and from float, rounding to the nearest.
 struct Half {

@@ -1,104 +1,190 @@
-// A sweep for narrow layers: one block serves four rows, with all weights in its registers and one barrier in a step.
+// Sweeps for narrow layers. A team serves four rows, and each warp has all the weights of its 8 units in registers, so
+// a step has only one wait. What a step need not wait for stays off its path:
 //
-// A warp has 8 units, and lane l has unit l / 4 of row l % 4. The matrix instruction leaves just those sums in that
-// lane, if each row fills two of its 8 columns:
+//   InBlock     The team is one block, and the wait a barrier. As many warps again fetch and store.
+//   InCluster   Each warp sends its factors to all blocks, and fetches and stores while they travel.
+//
+// Lane l has unit l / 4 of row l % 4. The matrix instruction leaves just those sums in that lane, if each row fills two
+// of its 8 columns:
 //
 //   four sums for a unit   two bands hold the gates, and a row's second column repeats its first
 //   one sum for a unit     one band holds the even and the odd chunks of the depth, and so do a row's two columns
 #pragma once
 
-#include "_cuda/kernels/async_copy.cuh"
-#include "_rnn/kernels/passes.cuh"
+#include "_cuda/kernels/team.cuh"
+#include "_rnn/kernels/transfer.cuh"
 
 namespace jax_cudnn::rnn {
 
-// The weights are [G, D, kWidth * kSums, depth], padded with zeros.
-template <typename Units, int kWidth, int kAhead>
-struct Narrow {
+constexpr int kNarrowRows = 4;
+
+// One lane's sums, from the factors of kWidth units.
+template <typename Units, int kWidth>
+class NarrowProduct {
   using E = typename Units::E;
-  static constexpr int kRows = 4, kBlockThreads = kRows * kWidth;
-  static constexpr int kHalves = Units::kSums == 1 ? 2 : 1, kBands = 2 / kHalves;
-  static constexpr int kColumnBytes = kHalves * kChunkBytes;
-  static constexpr int kChunks = (kWidth * Units::kFactors * sizeof(E) + kColumnBytes - 1) / kColumnBytes;
-  static constexpr int kChunkDepth = kChunkBytes / sizeof(E), kDepth = kChunks * kHalves * kChunkDepth;
+  static constexpr int kHalves = Units::kSums == 1 ? 2 : 1, kColumnBytes = kHalves * kChunkBytes;
+
+ public:
+  static constexpr int kUnitBytes = Units::kFactors * sizeof(E), kChunks = CeilDiv(kWidth * kUnitBytes, kColumnBytes);
+  static constexpr int kCapacity = kChunks * kNarrowRows * kColumnBytes;  // Of a step's factors.
+
+  __device__ static int Offset(int row, unsigned byte) { return FactorOffset<kNarrowRows, kColumnBytes>(row, byte); }
+
+  __device__ NarrowProduct(const Sweep& sweep, int weight_set, int unit) {
+    weights_.Load(nullptr, [&](int band, unsigned depth) -> TwoOutputs {
+      constexpr int kChunkDepth = kChunkBytes / sizeof(E);
+      auto from = [&](unsigned depth) {
+        return [&, depth](unsigned output) { return Units::Weights(sweep.w_hh, weight_set, output, depth); };
+      };
+      if (kHalves == 1) return from(depth)(4 * unit + 2 * band);
+      const unsigned even = depth + depth / kChunkDepth * kChunkDepth;
+      return {OneOutput(unit, from(even)), OneOutput(unit, from(even + kChunkDepth))};
+    });
+    const int lane = threadIdx.x % 32;
+    first_ = Pin(kHalves == 2 ? lane : lane / 8 * 4 + lane % 4);
+  }
+
+  __device__ Pack<float, Units::kSums> operator()(const uint4* factors) const {
+    Pack<float, Units::kSums> sums;
+    weights_.Multiply([&](int chunk) { return factors[chunk * kNarrowRows * kColumnBytes / 16 + first_]; },
+                      [&](int band, float4 v) {
+                        if constexpr (kHalves == 2) {
+                          sums.at[0] = v.x + v.w;
+                        } else {
+                          sums.at[2 * band] = v.x, sums.at[2 * band + 1] = v.z;
+                        }
+                      });
+    return sums;
+  }
+
+ private:
+  WarpWeights<E, 2 / kHalves, kChunks> weights_;
+  int first_;
+};
+
+template <typename Units, int kWarps, int kAhead>
+struct InBlock {
+  static constexpr int kCells = 32 * kWarps, kThreads = 2 * kCells;
+  static constexpr bool kBackward = Units::kBackward;
+  using Product = NarrowProduct<Units, 8 * kWarps>;
+  using Stage = Staging<Units, kNarrowRows, 8 * kWarps, kCells, kAhead>;
 
   struct Memory {
-    uint4 factors[2][kChunks][kRows * kColumnBytes / 16];
-    typename Units::Input inputs[kAhead][kBlockThreads];  // Each thread's own.
+    uint4 factors[2][Product::kCapacity / 16];
+    typename Stage::Memory stage;
   };
 
-  __device__ static void Run(const Sweep& sweep, Memory& memory) {
-    const int lane = threadIdx.x % 32, unit = threadIdx.x / kRows, row = threadIdx.x % kRows;
-    const int per_set = (sweep.batch + kRows - 1) / kRows;
-    const int weight_set = blockIdx.x / per_set, first_row = blockIdx.x % per_set * kRows;
-    const int steps = LongestRow(sweep, weight_set, first_row, kRows);
-    const Clock clock(sweep, weight_set, steps, Units::kBackward);
-    const Track track(sweep, weight_set, first_row + row, unit);
-
-    auto fetch = [&](int n) {
-      Units::Fetch(sweep, track.At(sweep, clock(n)), memory.inputs[unsigned(n) % kAhead][threadIdx.x],
-                   [](auto& to, auto* from) { StartCopy(to, from); });
-      CommitCopies();
-    };
-    for (int n = 0; n < kAhead - 1; ++n) fetch(n);
-
-    WarpWeights<E, kBands, kChunks> weights;
-    weights.Load([&](int band, int depth) {
-      const int64_t output = (int64_t{weight_set} * kWidth + unit) * Units::kSums + 2 * band;
-      const E* upper = static_cast<const E*>(sweep.weights) + output * kDepth + depth;
-      upper += depth / kChunkDepth * (kHalves - 1) * kChunkDepth;
-      return TwoOutputs<E>{upper, upper + (kHalves == 2 ? kChunkDepth : kDepth)};
-    });
-    Units units;
-    units.Begin(sweep, track, weight_set, unit);
-
-    const int own_factor = FactorOffset<kRows, kColumnBytes>(row, unit * Units::kFactors * sizeof(E));
-    const int first_factor = kHalves == 2 ? lane : lane / 8 * 4 + lane % 4;
-    auto share = [&](int n) {
-      const auto factors = FactorsOf<1>(units);
-      char* buffer = reinterpret_cast<char*>(memory.factors[n & 1]);
-      *reinterpret_cast<Pack<E, Units::kFactors>*>(buffer + own_factor) = factors;
-    };
-    for (int i = threadIdx.x; i < sizeof memory.factors / 16; i += kBlockThreads) {
-      reinterpret_cast<uint4*>(memory.factors)[i] = {};
-    }
+  __device__ static void Run(const Sweep& sweep, const TeamRows<kNarrowRows>& team, const Clock& clock,
+                             Memory& memory) {
+    const int steps = clock.steps + kBackward;
+    ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);
     __syncthreads();
-    share(0);
-
-    // A step is stored within the next, while that waits for its product.
-    typename Units::Output output = {};
-    Place before = {};
-#pragma unroll 2
-    for (int n = 0; n < steps + Units::kBackward; ++n) {
-      AwaitCopies<kAhead - 2>();
-      __syncthreads();
-      const typename Units::Input input = memory.inputs[unsigned(n) % kAhead][threadIdx.x];
-      float sums[Units::kSums];
-      weights.Multiply([&](int chunk) { return memory.factors[n & 1][chunk][first_factor]; },
-                       [&](int band, float4 v) {
-                         if constexpr (kHalves == 2) {
-                           sums[0] = v.x + v.w;
-                         } else {
-                           sums[2 * band] = v.x, sums[2 * band + 1] = v.z;
-                         }
-                       });
-      fetch(n + kAhead - 1);
-      Units::Store(sweep, before, output);
-      before = track.At(sweep, clock(n));
-      output = units.Advance(sweep, before, input, sums);
-      share(n + 1);
+    if (__shfl_sync(~0u, threadIdx.x, 0) >= kCells) {
+      const Stage stage(memory.stage, sweep, clock, team.weight_set, team.first, 0, threadIdx.x - kCells);
+      stage.AwaitFirst();
+      SyncRoles();
+      for (int n = 0; n < steps; ++n) {
+        stage.AwaitNext();
+        SyncRoles();
+        stage.Refill(n);
+        if (n < clock.steps) stage.Flush(n);
+      }
+      return;
     }
-    Units::Store(sweep, before, output);
-    AwaitCopies<0>();
-    Finish(sweep, track, units, steps);
+
+    const int row = threadIdx.x % kNarrowRows, unit = threadIdx.x / kNarrowRows, cell = Stage::CellOf(row, unit);
+    Units units;
+    units.Begin(sweep, team.weight_set, team.first + row, unit);
+    const Product product(sweep, team.weight_set, unit);
+    char* const own = reinterpret_cast<char*>(memory.factors) + Pin(Product::Offset(row, unit * Product::kUnitBytes));
+    auto share = [&](int n) {
+      *reinterpret_cast<decltype(FactorsOf(units))*>(own + (n & 1) * Product::kCapacity) = FactorsOf(units);
+    };
+    share(0);
+    SyncRoles();
+#pragma unroll kAhead
+    for (int n = 0; n < steps; ++n) {
+      const auto sums = product(memory.factors[n & 1]);
+      const auto output = units.Advance(sweep, clock(n), Stage::Take(memory.stage, n, cell), sums.at);
+      share(n + 1);
+      Stage::Put(memory.stage, n, cell, output);
+      SyncRoles();
+    }
+    Finish(sweep, clock, units);
+  }
+
+  // Unlike __syncthreads, it may stand in two branches.
+  __device__ static void SyncRoles() { __barrier_sync(0); }
+};
+
+template <typename Units, int kBlocks, int kWarps, int kAhead>
+struct InCluster {
+  static constexpr int kThreads = 32 * kWarps, kWidth = 8 * kWarps * kBlocks;
+  static constexpr bool kBackward = Units::kBackward;
+  using Product = NarrowProduct<Units, kWidth>;
+  using Stage = Staging<Units, kNarrowRows, 8, 32, kAhead>;
+
+  struct Memory {
+    uint4 factors[2][Product::kCapacity / 16];
+    Pack<typename Units::E, Units::kFactors> outboxes[kWarps][kNarrowRows][8];
+    typename Stage::Memory stages[kWarps];
+  };
+
+  __device__ static void Run(const Sweep& sweep, const TeamRows<kNarrowRows>& team, const Clock& clock,
+                             Memory& memory) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, in_team = blockIdx.x * kWarps + warp;
+    const int row = lane % kNarrowRows, unit = in_team * 8 + lane / kNarrowRows;
+    const int steps = clock.steps + kBackward;
+    Units units;
+    units.Begin(sweep, team.weight_set, team.first + row, unit);
+    auto& staged = memory.stages[warp];
+    const Stage stage(staged, sweep, clock, team.weight_set, team.first, in_team * 8, lane);
+    const int cell = Stage::CellOf(row, lane / kNarrowRows);
+    const Product product(sweep, team.weight_set, unit);
+
+    // A warp regroups its factors into pieces of 16 bytes, of which several lanes get copies.
+    constexpr int kAcross = 8 * Product::kUnitBytes / 16, kPieces = kNarrowRows * kAcross;
+    const ClusterExchange<Product::kCapacity> mail(reinterpret_cast<char*>(memory.factors), {},
+                                                   kNarrowRows * kWidth * Product::kUnitBytes, true);
+    const int piece = lane % kPieces, copy = Pin(lane / kPieces), from = Pin(warp * kPieces + piece);
+    const int to = Pin(Product::Offset(piece / kAcross, (in_team * kAcross + piece % kAcross) * 16));
+    auto* const own = &memory.outboxes[0][0][0] + Pin(warp * 32 + row * 8 + lane / kNarrowRows);
+    auto send = [&](int n) {
+      *own = FactorsOf(units);
+      __syncwarp();
+      mail.template Broadcast<32 / kPieces, kBlocks>(n, copy, to,
+                                                     reinterpret_cast<const uint4*>(memory.outboxes)[from]);
+      mail.Publish(n);
+      __syncwarp();
+    };
+    stage.AwaitFirst();
+    send(0);
+#pragma unroll 2
+    for (int n = 0; n < steps; ++n) {
+      const auto input = Stage::Take(staged, n, cell);
+      stage.AwaitNext();
+      mail.Receive(n);
+      const auto output = units.Advance(sweep, clock(n), input, product(memory.factors[n & 1]).at);
+      send(n + 1);
+      stage.Refill(n), stage.Flush(n - 1);
+      Stage::Put(staged, n, cell, output);
+    }
+    mail.Receive(steps);  // No message may still be on its way when a block leaves.
+    __syncwarp();
+    if (!kBackward) stage.Flush(steps - 1);
+    Finish(sweep, clock, units);
   }
 };
 
 template <typename Kernel, int kSharedBytes>
-__global__ __launch_bounds__(Kernel::kBlockThreads, 1) void NarrowSweep(const __grid_constant__ Sweep sweep) {
+__global__ __launch_bounds__(Kernel::kThreads, 1) void NarrowSweep(const __grid_constant__ Sweep sweep,
+                                                                   int first_team) {
   static_assert(sizeof(typename Kernel::Memory) == kSharedBytes);
   extern __shared__ uint4 shared[];
-  Kernel::Run(sweep, *reinterpret_cast<typename Kernel::Memory*>(shared));
+  const TeamRows<kNarrowRows> team(first_team, sweep.batch);
+  const Clock clock(sweep, team.weight_set, Kernel::kBackward,
+                    LongestRow(sweep, team.weight_set, team.first, kNarrowRows));
+  Kernel::Run(sweep, team, clock, *reinterpret_cast<typename Kernel::Memory*>(shared));
 }
 
 }  // namespace jax_cudnn::rnn

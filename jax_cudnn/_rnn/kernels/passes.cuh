@@ -2,262 +2,247 @@
 //
 // Both passes have one form. In each step the units give *factors*, the weights turn all units' factors into *sums*,
 // and the units advance on their own sums. Forward, a unit gives h and gets its gates. Backward, it gives its gates'
-// gradients and gets dh; there one more step, which is nowhere live, collects the initial state's gradient.
+// gradients and gets dh; there one more step, which is nowhere live, collects the initial state's gradient. In a
+// product, a unit's factors lie side by side, and so do its sums.
+//
+// A step also reads an Input and writes Results, each some parts of the sweep's arrays. transfer.cuh moves those.
 #pragma once
 
+#include "_cuda/kernels/product.cuh"
 #include "_rnn/kernels/cells.cuh"
+#include "_rnn/kernels/track.cuh"
 
 namespace jax_cudnn::rnn {
 
-// Where some units' step lies in the arrays. One that does not exist lies at another's, so that loads need no branch.
-struct Place {
-  int64_t step, element;  // In [G, B, T, D] and in [G, B, T, D, H].
-  bool exists, is_live;   // Whether it is within the arrays, and within its row's length.
+using namespace team;
+
+template <typename E, int kCount, int kParts>
+struct Record {
+  Pack<E, kCount> parts[kParts];
+  int clear;  // Of an input.
 };
 
-// The way of some units through the arrays.
-class Track {
- public:
-  Track() = default;
-  __device__ Track(const Sweep& sweep, int weight_set, int row, int unit)
-      : direction_(weight_set % sweep.directions), unit_(unit < sweep.hidden ? unit : 0) {
-    row_ = weight_set / sweep.directions * sweep.batch + min(row, sweep.batch - 1);
-    exists_ = row < sweep.batch && unit < sweep.hidden;
-    length_ = exists_ ? min(max(sweep.lengths[row_], 0), sweep.steps) : 0;
+// Forward h and c, and backward their gradients. Only a GRU needs h between two live steps, so `with_h` may be false
+// there for other cells.
+template <typename E, Layer kLayer, int kCount>
+struct State {
+  using Values = Pack<SumOf<E>, kCount>;
+  Values h, c;
+
+  __device__ void Load(const Sweep& sweep, const Track<kLayer.hidden>& track, bool with_h) {
+    const int64_t own = track.InState(sweep) / kCount;
+    h = track.Exists() && (with_h || kLayer.cell == Cell::kGru) ? static_cast<const Values*>(sweep.h0)[own] : Values{};
+    c = track.Exists() && kLayer.cell == Cell::kLstm ? static_cast<const Values*>(sweep.c0)[own] : Values{};
   }
 
-  __device__ bool Exists() const { return exists_; }
-  __device__ int Length() const { return length_; }
-  __device__ int64_t InState(const Sweep& sweep) const {  // [G, B, D, H]
-    return (int64_t{row_} * sweep.directions + direction_) * sweep.hidden + unit_;
+  __device__ void Store(const Sweep& sweep, const Track<kLayer.hidden>& track, bool with_h) const {
+    const int64_t own = track.InState(sweep) / kCount;
+    if (track.Exists() && (with_h || kLayer.cell == Cell::kGru)) static_cast<Values*>(sweep.h1)[own] = h;
+    if (track.Exists() && kLayer.cell == Cell::kLstm) static_cast<Values*>(sweep.c1)[own] = c;
   }
-  __device__ Place At(const Sweep& sweep, int time) const {
-    const int64_t step = int64_t{row_} * sweep.steps * sweep.directions + direction_;
-    const unsigned on = min(unsigned(time), sweep.steps - 1u) * sweep.directions;
-    return {step + on, step * sweep.hidden + unit_ + int64_t(uint64_t{on} * unsigned(sweep.hidden)),
-            exists_ && unsigned(time) < unsigned(sweep.steps), unsigned(time) < unsigned(length_)};
-  }
-
- private:
-  int row_, direction_, unit_, length_;
-  bool exists_;
 };
 
-// The order in which a team runs the first `steps` times.
-struct Clock {
-  int first, stride;
-
-  __device__ Clock(const Sweep& sweep, int weight_set, int steps, bool backward) {
-    stride = (sweep.reverse || weight_set % sweep.directions) != backward ? -1 : 1;
-    first = stride < 0 ? steps - 1 : 0;
-  }
-  __device__ int operator()(int n) const { return first + n * stride; }
-};
-
-// The longest of a team's rows. A whole warp calls it.
-__device__ inline int LongestRow(const Sweep& sweep, int weight_set, int first_row, int rows) {
-  int longest = 0;
-  for (int row = threadIdx.x % 32; row < rows; row += 32) {
-    longest = max(longest, Track(sweep, weight_set, first_row + row, 0).Length());
-  }
-  return __reduce_max_sync(~0u, longest);
-}
-
-// Elements of an input. A copy moves at least four bytes, so a lone 16-bit element comes with its neighbour.
-template <typename T, int kCount>
-struct Elements {
-  static constexpr bool kIsLone = kCount * sizeof(T) < 4;
-  Pack<T, kIsLone ? 2 : kCount> pack;
-
-  __device__ void Fetch(const void* array, int64_t first, auto copy) {
-    copy(pack, reinterpret_cast<const decltype(pack)*>(static_cast<const T*>(array) + (kIsLone ? first & ~1 : first)));
-  }
-  __device__ float Read(int64_t first, int i) const { return kIsLone && first & 1 ? pack.at[kIsLone] : pack.at[i]; }
-};
-
-// A `copy` that waits in registers.
-constexpr auto kLoad = [](auto& to, auto* from) { to = *from; };
-
-template <typename T, int kCount>
-__device__ void StoreElements(void* array, int64_t first, const float (&values)[kCount]) {
-  Pack<T, kCount> pack;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) pack.at[i] = T(values[i]);
-  *reinterpret_cast<Pack<T, kCount>*>(static_cast<T*>(array) + first) = pack;
-}
-
-__device__ inline float Part(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-
-template <typename Element, Cell kCell, int kCount, bool kClears, bool kSaves>
+template <typename Element, Layer kLayer, int kUnitCount>
 class ForwardUnits {
  public:
   using E = Element;
-  static constexpr bool kBackward = false;
-  static constexpr int kGates = IsGated(kCell) ? 4 : 1;
-  static constexpr int kFactors = 1, kSums = kGates;  // Of a unit.
+  using Real = SumOf<E>;
+  static constexpr bool kBackward = false, kClears = kLayer.clears;
+  static constexpr int kHidden = kLayer.hidden, kGates = kLayer.Gates(), kCount = kUnitCount;
+  static constexpr int kFactors = 1, kSums = kLayer.places;  // Of a unit.
+  static constexpr int kInputs = kGates, kResults = 1 + kLayer.saves * (kGates + kLayer.Carries());
 
-  struct Input {
-    Elements<E, kCount * kGates> projections;
-    int clear;
-  };
+  using Input = Record<E, kCount, kInputs>;
+  using Results = Record<E, kCount, kResults>;
+  __device__ static Part InputPart(const Sweep& sweep, int i) { return {sweep.input, kGates, i}; }
+  __device__ static Part ResultPart(const Sweep& sweep, int i) {
+    if (i == 0) return {sweep.output, 1, 0};
+    return i <= kGates ? Part{sweep.slopes, kGates, i - 1} : Part{sweep.carries, 2, i - 1 - kGates};
+  }
+
+  // What Advance leaves for ResultsOf, which need not be on the critical path.
   struct Output {
-    Step<E> steps[kCount];
+    Step<E, kLayer> steps[kCount];
+    bool is_live;
   };
 
-  __device__ void Begin(const Sweep& sweep, const Track& track, int weight_set, int unit) {
-    const int64_t first = int64_t{weight_set} * sweep.hidden + min(unit, sweep.hidden - kCount);
+  Track<kHidden> track;
+
+  // Of an even output and the next, in a matrix [G, D, N, H, kDepth].
+  template <int kDepth = kHidden>
+  __device__ static TwoOutputs Weights(const void* matrix, int weight_set, unsigned output, unsigned depth) {
+    auto fetch = [&](unsigned output) {
+      const unsigned unit = output / kSums, gate = output % kSums;
+      const E* own = static_cast<const E*>(matrix) + ((int64_t{weight_set} * kGates + gate) * kHidden + unit) * kDepth;
+      const bool is_inside = unit < kHidden && gate < kGates && depth < kDepth;
+      return is_inside ? __ldg(reinterpret_cast<const uint4*>(own + depth)) : uint4{};
+    };
+    return {fetch(output), fetch(output + 1)};
+  }
+
+  // A row past the batch stands for none.
+  __device__ void Begin(const Sweep& sweep, int weight_set, int row, int unit, bool with_h = true) {
+    track = {sweep, weight_set, row, unit};
+    state_.Load(sweep, track, with_h);
+    clip_ = sweep.clip;
 #pragma unroll
-    for (int i = 0; i < kCount * kGates; ++i) bias_[i] = __ldg(sweep.bias + first * kGates + i);
+    for (int gate = 0; gate < kGates; ++gate) {
+      const int64_t at = ((int64_t{weight_set} * kGates + gate) * kHidden + track.Unit()) / kCount;
+      const auto of_x = static_cast<const Pack<E, kCount>*>(sweep.b_ih)[at];
+      const auto of_h = static_cast<const Pack<E, kCount>*>(sweep.b_hh)[at];
 #pragma unroll
-    for (int u = 0; u < kCount; ++u) {
-      h_[u] = track.Exists() ? sweep.h0[track.InState(sweep) + u] : 0;
-      c_[u] = track.Exists() && kCell == Cell::kLstm ? sweep.c0[track.InState(sweep) + u] : h_[u];
+      for (int u = 0; u < kCount; ++u) {
+        bias_[u][gate] = IsSplit(gate) ? Real(of_x.at[u]) : Real(of_x.at[u]) + Real(of_h.at[u]);
+        if (IsSplit(gate)) bias_[u][gate + 1] = of_h.at[u];
+      }
     }
   }
 
-  __device__ static void Fetch(const Sweep& sweep, Place place, Input& input, auto copy) {
-    input.projections.Fetch(sweep.input, place.element * kGates, copy);
-    if (kClears) copy(input.clear, sweep.clear + place.step);
-  }
-
-  __device__ Output Advance(const Sweep& sweep, Place place, const Input& input, const float (&sums)[kCount * kSums]) {
-    const bool clear = kClears && input.clear;
+  __device__ Output Advance(const Sweep& sweep, int time, const Input& input, const Real (&sums)[kCount * kSums]) {
+    const bool is_live = track.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
     Output output;
+    output.is_live = is_live;
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
-      float gates[4] = {};
+      Real gates[4] = {};
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
-        // A GRU's third gate is x's alone and its fourth h's. The other's zero weights make NaN of an infinity.
-        const int i = u * kGates + gate;
-        gates[gate] = bias_[i];
-        if (kCell != Cell::kGru || gate != 3) gates[gate] += input.projections.Read(place.element, i);
-        if ((kCell != Cell::kGru || gate != 2) && !clear) gates[gate] += sums[i];
+        gates[gate] = bias_[u][gate] + input.parts[gate].at[u];
+        if (IsSplit(gate)) gates[gate + 1] = bias_[u][gate + 1];
+        if (!clear) gates[gate + IsSplit(gate)] += sums[u * kSums + gate];
       }
-      output.steps[u].Advance(kCell, {gates[0], gates[1], gates[2], gates[3]}, clear ? 0 : c_[u], sweep.clip);
-      if (place.is_live) h_[u] = output.steps[u].h, c_[u] = output.steps[u].c;
+      Real &h = state_.h.at[u], &c = state_.c.at[u];
+      const Real next = output.steps[u].Advance(gates, clear ? 0 : kLayer.cell == Cell::kLstm ? c : h, clip_);
+      if (is_live) h = output.steps[u].h, c = next;
     }
     return output;
   }
 
-  __device__ float FactorAt(int i) const { return h_[i]; }
+  __device__ Real FactorAt(int u) const { return state_.h.at[u]; }
 
-  // Past a row's length y is zero, and the residuals are left as they were.
-  __device__ static void Store(const Sweep& sweep, Place place, const Output& output) {
-    float y[kCount], slopes[kCount * kGates], carries[kCount * 2];
-#pragma unroll
-    for (int u = 0; u < kCount; ++u) y[u] = place.is_live ? output.steps[u].h : 0;
-    if (place.exists) StoreElements<E>(sweep.output, place.element, y);
-    if (!kSaves) return;
+  // Past a row's length y is zero, and the residuals mean nothing.
+  __device__ static Results ResultsOf(const Output& output) {
+    Results results;
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
-      const Slopes own = output.steps[u].Differentiate(kCell, sweep.clip);
+      const auto saved = output.steps[u].Differentiate();
+      results.parts[0].at[u] = E(output.is_live ? output.steps[u].h : 0);
 #pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) slopes[u * kGates + gate] = Part(own.gates, gate);
-      carries[2 * u] = own.to_memory, carries[2 * u + 1] = own.forgotten;
+      for (int i = 0; i < kResults - 1; ++i) {
+        results.parts[1 + i].at[u] =
+            i < kGates ? E(saved.slopes[i % 4]) : PackCarry<E>(saved.carries[(i - kGates) & 1]);
+      }
     }
-#pragma unroll
-    for (float& slope : slopes) asm volatile("" : "+f"(slope));  // Or a branch would hold the work as well.
-    if (place.is_live) StoreElements<E>(sweep.slopes, place.element * kGates, slopes);
-    if (place.is_live && IsGated(kCell)) StoreElements<CarryElement<E>>(sweep.carries, place.element * 2, carries);
+    return results;
   }
 
-  __device__ void End(const Sweep& sweep, const Track& track) const {
-    if (track.Exists()) StoreElements<float>(sweep.h1, track.InState(sweep), h_);
-    if (track.Exists() && kCell == Cell::kLstm) StoreElements<float>(sweep.c1, track.InState(sweep), c_);
-  }
+  __device__ void End(const Sweep& sweep, bool with_h = true) { state_.Store(sweep, track, with_h); }
 
  private:
-  float bias_[kCount * kGates], h_[kCount], c_[kCount];
+  // Whether x's share and h's stay apart.
+  static constexpr bool IsSplit(int gate) { return kLayer.cell == Cell::kGru && gate == 2; }
+
+  State<E, kLayer, kCount> state_;
+  Real bias_[kCount][4], clip_;
 };
 
-template <typename Element, Cell kCell, int kCount, bool kClears>
+template <typename Element, Layer kLayer, int kUnitCount>
 class BackwardUnits {
+  static constexpr bool kIsLstm = kLayer.cell == Cell::kLstm, kIsGru = kLayer.cell == Cell::kGru;
+
  public:
   using E = Element;
-  static constexpr bool kBackward = true;
-  static constexpr int kGates = IsGated(kCell) ? 4 : 1;
-  static constexpr int kFactors = kGates, kSums = 1;
+  using Real = SumOf<E>;
+  static constexpr bool kBackward = true, kClears = kLayer.clears;
+  static constexpr int kHidden = kLayer.hidden, kGates = kLayer.Gates(), kCount = kUnitCount;
+  static constexpr int kFactors = kLayer.places, kSums = 1;
+  static constexpr int kDy = kGates, kCarries = kDy + 1;  // The slopes come first.
+  static constexpr int kInputs = kCarries + kLayer.Carries(), kResults = kIsGru ? 2 * kGates : kGates;
 
-  struct Input {
-    Elements<E, kCount * kGates> slopes;
-    Elements<CarryElement<E>, kCount * 2> carries;
-    Elements<E, kCount> dy;
-    int clear;
-  };
-  struct Output {
-    float gates[kCount * kGates];
-  };
+  using Input = Record<E, kCount, kInputs>;
+  using Results = Record<E, kCount, kResults>;
+  __device__ static Part InputPart(const Sweep& sweep, int i) {
+    if (i == kDy) return {sweep.input, 1, 0};
+    return i < kDy ? Part{sweep.slopes, kGates, i} : Part{sweep.carries, 2, i - kCarries};
+  }
+  __device__ static Part ResultPart(const Sweep& sweep, int i) {
+    return i < kGates ? Part{sweep.output, kGates, i} : Part{sweep.of_h, kGates, i - kGates};
+  }
 
-  __device__ void Begin(const Sweep& sweep, const Track& track, int, int) {
+  using Output = Results;
+
+  Track<kHidden> track;
+
+  // Of an even unit and the next, which are two neighbouring columns of w_hh.
+  __device__ static TwoOutputs Weights(const void* w_hh, int weight_set, unsigned output, unsigned depth) {
+    constexpr int kEach = 16 / sizeof(E);
+    using Two = Conditional<sizeof(E) == 2, uint32_t, uint64_t>;
+    const Two* const matrix = static_cast<const Two*>(w_hh) + int64_t{weight_set} * kGates * kHidden * kHidden / 2;
+    Pack<E, kEach> upper, lower;
 #pragma unroll
-    for (int u = 0; u < kCount; ++u) {
-      dh_[u] = track.Exists() ? sweep.h0[track.InState(sweep) + u] : 0;
-      dc_[u] = track.Exists() && kCell == Cell::kLstm ? sweep.c0[track.InState(sweep) + u] : 0;
+    for (int i = 0; i < kEach; ++i) {
+      const unsigned unit = (depth + i) / kFactors, gate = (depth + i) % kFactors;
+      const bool is_inside = output < kHidden && unit < kHidden && gate < kGates;
+      const Two bits = is_inside ? __ldg(matrix + ((gate * kHidden + unit) * kHidden + output) / 2) : 0;
+      Pack<E, 2> both;
+      both = __builtin_bit_cast(decltype(both), bits);
+      upper.at[i] = both.at[0], lower.at[i] = both.at[1];
     }
+    return {__builtin_bit_cast(uint4, upper), __builtin_bit_cast(uint4, lower)};
   }
 
-  __device__ static void Fetch(const Sweep& sweep, Place place, Input& input, auto copy) {
-    input.dy.Fetch(sweep.input, place.element, copy);
-    input.slopes.Fetch(sweep.slopes, place.element * kGates, copy);
-    if (IsGated(kCell)) input.carries.Fetch(sweep.carries, place.element * 2, copy);
-    if (kClears) copy(input.clear, sweep.clear + place.step);
+  __device__ void Begin(const Sweep& sweep, int weight_set, int row, int unit, bool with_h = true) {
+    track = {sweep, weight_set, row, unit};
+    state_.Load(sweep, track, with_h);
   }
 
-  __device__ Output Advance(const Sweep& sweep, Place place, const Input& input, const float (&sums)[kCount * kSums]) {
-    const bool live = place.is_live, clear = kClears && input.clear;
+  __device__ Output Advance(const Sweep& sweep, int time, const Input& input, const Real (&sums)[kCount * kSums]) {
+    const bool is_live = track.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
     Output output;
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
-      const float to_memory = IsGated(kCell) ? input.carries.Read(0, 2 * u) : 1;
-      const float forgotten = IsGated(kCell) ? input.carries.Read(0, 2 * u + 1) : 1;
-      const float to_h = dh_[u] + (live ? input.dy.Read(place.element, u) : 0) + sums[u];
-      const float to_c = fmaf(to_h, to_memory, dc_[u]);
+      auto carry = [&](Carry which) { return UnpackCarry(input.parts[(kCarries + which) % kInputs].at[u]); };
+      Real &dh = state_.h.at[u], &dc = state_.c.at[u];
+      const Real to_h = dh + (is_live ? Real(input.parts[kDy].at[u]) : 0) + sums[u];
+      const Real to_c = kIsLstm ? to_h * carry(kToMemory) + dc : kIsGru ? to_h + dc : to_h;
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
-        const int i = u * kGates + gate;
-        const float gradient = (kCell == Cell::kLstm && gate == 3 ? to_h : to_c) * input.slopes.Read(place.element, i);
-        output.gates[i] = live ? gradient : 0;
-        factors_[i] = live && !clear ? gradient : 0;
+        const Real of_x = (gate == 3 ? to_h : to_c) * input.parts[gate].at[u];
+        const Real of_h = kIsGru && gate == 2 ? of_x * carry(kReset) : of_x;
+        output.parts[gate].at[u] = E(is_live ? of_x : 0);
+        if constexpr (kIsGru) output.parts[kGates + gate].at[u] = E(is_live ? of_h : 0);
+        factors_[u * kFactors + gate] = is_live && !clear ? of_h : 0;
       }
-      dh_[u] = live ? 0 : to_h;
-      if (live) dc_[u] = clear ? 0 : fmaf(-to_c, forgotten, to_c);
+      dh = is_live ? 0 : to_h;
+      if (is_live && kLayer.Carries()) dc = clear ? 0 : to_c - to_c * carry(kForgotten);
     }
     return output;
   }
 
-  __device__ float FactorAt(int i) const { return factors_[i]; }
+  __device__ Real FactorAt(int i) const { return factors_[i]; }
+  __device__ static Results ResultsOf(const Output& output) { return output; }
 
-  __device__ static void Store(const Sweep& sweep, Place place, const Output& output) {
-    if (place.exists) StoreElements<E>(sweep.output, place.element * kGates, output.gates);
-  }
-
-  __device__ void End(const Sweep& sweep, const Track& track) const {
-    float dh[kCount];
+  __device__ void End(const Sweep& sweep, bool with_h = true) {
 #pragma unroll
-    for (int u = 0; u < kCount; ++u) dh[u] = kCell == Cell::kLstm ? dh_[u] : dh_[u] + dc_[u];
-    if (track.Exists()) StoreElements<float>(sweep.h1, track.InState(sweep), dh);
-    if (track.Exists() && kCell == Cell::kLstm) StoreElements<float>(sweep.c1, track.InState(sweep), dc_);
+    for (int u = 0; u < kCount && kIsGru; ++u) state_.h.at[u] += state_.c.at[u];
+    state_.Store(sweep, track, with_h);
   }
 
  private:
-  float factors_[kCount * kGates] = {}, dh_[kCount], dc_[kCount];
+  State<E, kLayer, kCount> state_;
+  Real factors_[kCount * kFactors] = {};
 };
 
-template <int kCount, typename Units>
-__device__ auto FactorsOf(const Units& units) {
-  Pack<typename Units::E, kCount * Units::kFactors> pack;
-#pragma unroll
-  for (int i = 0; i < kCount * Units::kFactors; ++i) pack.at[i] = Factor<typename Units::E>(units.FactorAt(i));
-  return pack;
+// 16 bytes of any one output's weights, given those of the pair that it is in.
+__device__ inline uint4 OneOutput(unsigned output, auto weights_of_pair) {
+  const TwoOutputs pair = weights_of_pair(output & ~1u);
+  return output & 1 ? pair.lower : pair.upper;
 }
 
-// Writes the zeros past a team's longest row, and the last state.
 template <typename Units>
-__device__ void Finish(const Sweep& sweep, const Track& track, const Units& units, int steps) {
-#pragma unroll 1
-  for (int time = steps; time < sweep.steps; ++time) Units::Store(sweep, track.At(sweep, time), {});
-  units.End(sweep, track);
+__device__ auto FactorsOf(const Units& units) {
+  using E = typename Units::E;
+  return Packed<E, Units::kCount * Units::kFactors>([&](int i) { return Factor<E>(units.FactorAt(i)); });
 }
 
 }  // namespace jax_cudnn::rnn

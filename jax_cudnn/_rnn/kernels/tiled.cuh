@@ -8,11 +8,12 @@
 // Apart from that, each block owns some units, and each thread a pair of them in a few rows. It adds their terms in a
 // fixed order, advances them, and sends their factors. Both messages go through the L2 cache (polling.cuh), but one
 // that has the same block at both ends stays in shared memory: the terms with one slice, the factors with one group.
+// With one slice, a block's warps may instead form layers along its depth, so that each reads fewer factors.
 #pragma once
 
 #include "_cuda/kernels/polling.cuh"
 #include "_cuda/kernels/team.cuh"
-#include "_rnn/kernels/passes.cuh"
+#include "_rnn/kernels/transfer.cuh"
 
 namespace jax_cudnn::rnn {
 
@@ -22,9 +23,9 @@ struct Tiling {
   int rows;   // Of a team.
   int units;  // That a block owns.
   int groups, slices;
-  int bands;   // Of a warp.
-  int chunks;  // Of a slice.
-  int held;    // The chunks whose weights are in registers.
+  int layers;
+  int bands, chunks;  // Of a warp.
+  int held;           // Its fragments that are in registers.
 };
 
 struct Mail {
@@ -32,24 +33,25 @@ struct Mail {
   char *factors, *terms;  // For each team of the wave.
 };
 
-// The weights are [G, D, groups * kOutputs, slices * kDepth], padded with zeros.
 template <typename Units, Tiling kTiling>
 struct Tiled {
   using E = typename Units::E;
   static constexpr int kWidth = kTiling.width, kRows = kTiling.rows, kUnits = kTiling.units, kSlices = kTiling.slices;
-  static constexpr int kOutputs = kWarps * kTiling.bands * 16, kDepth = kTiling.chunks * kChunkBytes / sizeof(E);
+  static constexpr int kLayers = kTiling.layers, kParts = kSlices * kLayers;  // A sum has a term from each part.
+  static constexpr int kOutputs = kWarps / kLayers * kTiling.bands * 16;
+  static constexpr int kWarpDepth = kTiling.chunks * kChunkBytes / sizeof(E), kDepth = kLayers * kWarpDepth;
   static constexpr int kPairs = kUnits / 2, kSlotRows = kThreads / kPairs, kSlots = (kRows + kSlotRows - 1) / kSlotRows;
   static constexpr int kSums = 2 * Units::kSums;  // Of a pair.
   static constexpr bool kKeepsTerms = kSlices == 1, kKeepsFactors = kTiling.groups == 1 && !kKeepsTerms;
   static_assert(!kKeepsTerms || kUnits * Units::kSums == kOutputs);
   static_assert(!kKeepsFactors || kUnits * Units::kFactors == kDepth);
 
-  // Factors are [chunks, rows, 64 bytes], and terms [slices, rows, kPitch]. In shared memory the pitch is padded.
+  // Factors are [chunks, rows, 64 bytes], and terms [parts, rows, kPitch]. In shared memory the pitch is padded.
   static constexpr int kSliceBytes = kRows * kDepth * sizeof(E);
   static constexpr int kFactorBytes = kRows * kWidth * Units::kFactors * sizeof(E);
   static constexpr int kPitch = kKeepsTerms ? kOutputs + 4 : kTiling.groups * kOutputs;
-  static constexpr int kTermBytes = kSlices * kRows * kPitch * sizeof(float);
-  using Weights = BlockWeights<E, kTiling.bands, kTiling.chunks, kTiling.held>;
+  static constexpr int kTermBytes = kParts * kRows * kPitch * sizeof(float);
+  using Weights = WarpWeights<E, kTiling.bands, kTiling.chunks, kTiling.held>;
   static constexpr int kSharedBytes = kSliceBytes + kKeepsTerms * kTermBytes + Weights::kSharedBytes;
 
   __device__ static void Run(const Sweep& sweep, const Mail& mail, char* shared) {
@@ -61,31 +63,30 @@ struct Tiled {
       return threadIdx.x % kThreads < kSlotRows * kPairs && row_of(slot) < kRows && unit < kWidth;
     };
     const TeamRows<kRows> team(mail.first_team, sweep.batch);
-    const int steps = LongestRow(sweep, team.weight_set, team.first, kRows);
-    const Clock clock(sweep, team.weight_set, steps, Units::kBackward);
+    const Clock clock(sweep, team.weight_set, Units::kBackward, LongestRow(sweep, team.weight_set, team.first, kRows));
 
     char *const own_factors = shared, *const own_terms = shared + kSliceBytes;
     const Mailbox<FactorCode> factors{mail.factors + size_t{FactorCode::kBuffers} * kFactorBytes * blockIdx.y,
                                       kFactorBytes};
     const Mailbox<TermCode> terms{mail.terms + size_t{TermCode::kBuffers} * kTermBytes * blockIdx.y, kTermBytes};
 
-    const int64_t first_output = (int64_t{team.weight_set} * kTiling.groups + group) * kOutputs;
-    const int warp_output = warp * kTiling.bands * 16;
-    Weights weights(own_terms + kKeepsTerms * kTermBytes);
-    weights.Load(static_cast<const E*>(sweep.weights) + ((first_output + warp_output) * kSlices + slice) * kDepth,
-                 kSlices * kDepth);
-    Track tracks[kSlots];
+    const int layer = warp / (kWarps / kLayers), part = slice * kLayers + layer;
+    const int lane_output = warp % (kWarps / kLayers) * kTiling.bands * 16 + lane / 4 * 2;
+    Weights weights;
+    weights.Load(own_terms + kKeepsTerms * kTermBytes, [&](int band, unsigned depth) {
+      const unsigned output = group * kOutputs + lane_output + band * 16;
+      return Units::Weights(sweep.w_hh, team.weight_set, output, part * kWarpDepth + depth);
+    });
     Units units[kSlots];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      tracks[slot] = Track(sweep, team.weight_set, has_pair(slot) ? team.first + row_of(slot) : sweep.batch, unit);
-      units[slot].Begin(sweep, tracks[slot], team.weight_set, unit);
+      units[slot].Begin(sweep, team.weight_set, has_pair(slot) ? team.first + row_of(slot) : sweep.batch, unit);
     }
     ZeroShared(own_factors, kSliceBytes);
     __syncthreads();
 
     auto send_factors = [&](int n, int slot) {
-      auto pack = FactorsOf<2>(units[slot]);
+      auto pack = FactorsOf(units[slot]);
       const int first = (kKeepsFactors ? own_unit : unit) * Units::kFactors * sizeof(E);
       const int offset = FactorOffset<kRows>(row_of(slot), unsigned(first));
       if (!has_pair(slot)) return;
@@ -97,23 +98,23 @@ struct Tiled {
     };
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) send_factors(0, slot);
-    if (!kKeepsFactors) factors.Publish();
+    if (!kKeepsFactors) factors.Publish(0);
 
-    for (int n = 0; n < steps + Units::kBackward; ++n) {
+    for (int n = 0; n < clock.steps + Units::kBackward; ++n) {
       if constexpr (!kKeepsFactors) {
         const int first = slice * kSliceBytes;
         const int count = kSlices * kSliceBytes == kFactorBytes ? kSliceBytes : min(kSliceBytes, kFactorBytes - first);
         factors.ReceiveInto<kThreads, kSliceBytes>(own_factors, n, first, count);
       }
-      typename Units::Input inputs[kSlots] = {};  // They arrive during the product.
+      typename Units::Input inputs[kSlots];  // They arrive during the product.
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot)
-        Units::Fetch(sweep, tracks[slot].At(sweep, clock(n)), inputs[slot], kLoad);
+      for (int slot = 0; slot < kSlots; ++slot) inputs[slot] = Fetch(sweep, units[slot], clock(n));
       __syncthreads();
 
-      weights.template Multiply<kRows>(own_factors, [&](int band, int tile, float4 v) {
-        const int row = slice * kRows + tile * kTileRows + lane % 4 * 2;
-        const int output = (kKeepsTerms ? 0 : group * kOutputs) + warp_output + band * 16 + lane / 4 * 2;
+      const char* const layer_factors = own_factors + layer * (kSliceBytes / kLayers);
+      weights.template MultiplyTiles<kRows>(layer_factors, [&](int band, int tile, float4 v) {
+        const int row = part * kRows + tile * kTileRows + lane % 4 * 2;
+        const int output = (kKeepsTerms ? 0 : group * kOutputs) + lane_output + band * 16;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int offset = ((row + i) * kPitch + output) * sizeof(float);
@@ -127,22 +128,21 @@ struct Tiled {
       });
       __syncthreads();
 
-      constexpr int kWords = Least(kSums, 4), kPieces = kSums / kWords;  // Of a pair, in one slice.
-      Words<kWords> pieces[kSlots * kSlices * kPieces];
+      constexpr int kWords = Least(kSums, 4), kPieces = kSums / kWords;  // Of a pair, in one part.
+      Words<kWords> pieces[kSlots * kParts * kPieces];
       auto offset_of = [&](int i) {
-        const int slot = i / kPieces / kSlices, from = i / kPieces % kSlices;
+        const int slot = i / kPieces / kParts, from = i / kPieces % kParts;
         const int output = (kKeepsTerms ? own_unit : unit) * Units::kSums + i % kPieces * kWords;
         return has_pair(slot) ? ((from * kRows + row_of(slot)) * kPitch + output) * 4 : -1;
       };
       if constexpr (!kKeepsTerms) terms.Receive(n, pieces, offset_of);
 
-      typename Units::Output outputs[kSlots];
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         float sums[kSums];
 #pragma unroll
-        for (int j = 0; j < kSlices * kPieces; ++j) {
-          const int i = slot * kSlices * kPieces + j;
+        for (int j = 0; j < kParts * kPieces; ++j) {
+          const int i = slot * kParts * kPieces + j;
           if (kKeepsTerms) pieces[i] = *reinterpret_cast<const Words<kWords>*>(own_terms + max(offset_of(i), 0));
 #pragma unroll
           for (int word = 0; word < kWords; ++word) {
@@ -150,16 +150,16 @@ struct Tiled {
             sum = j < kPieces ? __uint_as_float(pieces[i].at[word]) : sum + __uint_as_float(pieces[i].at[word]);
           }
         }
-        const Place place = tracks[slot].At(sweep, clock(n));
-        outputs[slot] = units[slot].Advance(sweep, place, inputs[slot], sums);
+        const auto output = units[slot].Advance(sweep, clock(n), inputs[slot], sums);
         send_factors(n + 1, slot);
-        if (slot + 1 == kSlots && !kKeepsFactors) factors.Publish();
-        Units::Store(sweep, place, outputs[slot]);
+        if (slot + 1 == kSlots && !kKeepsFactors) factors.Publish(n + 1);
+        Store(sweep, units[slot], clock(n), Units::ResultsOf(output));
+        if (kSlots <= 4) Prefetch(sweep, units[slot], clock(n + 1));  // With more, it slows the stores.
       }
     }
 
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) Finish(sweep, tracks[slot], units[slot], steps);
+    for (int slot = 0; slot < kSlots; ++slot) Finish(sweep, clock, units[slot]);
   }
 };
 

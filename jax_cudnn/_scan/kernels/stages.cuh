@@ -4,17 +4,14 @@
 //   GatherProduct   every block gets all factors, and multiplies them by the weights of its own results
 //   ScatterProduct  each block multiplies its own factors by their weights, and sends the terms to the results' owners
 //
-// Weights stay in registers. Sums run in a fixed order, so every run gives the same bits. stages.py has the same sizes.
+// Weights stay on the chip, kHeld fragments of a warp's in registers and the rest in shared memory. Sums run in a fixed
+// order, so every run gives the same bits. stages.py has the same sizes.
 #pragma once
 
 #include "_cuda/kernels/product.cuh"
 #include "_scan/kernels/sweep.cuh"
 
 namespace jax_cudnn::scan {
-
-constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
-constexpr int CeilDiv(int size, int each) { return (size + each - 1) / each; }
-constexpr int Most(int a, int b) { return a < b ? b : a; }
 
 __device__ inline Teams Mailboxes(void* counters, void* messages) {
   return {0, static_cast<unsigned*>(counters), static_cast<char*>(messages)};
@@ -23,7 +20,7 @@ __device__ inline Teams Mailboxes(void* counters, void* messages) {
 // Gives every block the parts that all blocks have put in their outboxes, one after another.
 template <typename S, int kId, int kPartBytes, int kCapacity>
 class AllGather {
-  using Mail = Exchange<S::kLink, kCapacity, 1, kId>;
+  using Mail = Exchange<S::kLink, kCapacity, kId>;
   static constexpr int kPieces = kPartBytes / 16, kCopies = Most(kThreads / kPieces, 1);
 
  public:
@@ -43,14 +40,14 @@ class AllGather {
     for (int first = 0; first < kPieces * kCopies; first += kThreads) {
       if (const unsigned job = first + threadIdx.x; job < kPieces * kCopies) {
         const int piece = job % kPieces, to = blockIdx.x * kPartBytes + piece * 16;
-        mail_.template Broadcast<kCopies, S::kBlocks>(n, 0, job / kPieces, to, memory_.outbox[n & 1][piece]);
+        mail_.template Broadcast<kCopies, S::kBlocks>(n, job / kPieces, to, memory_.outbox[n & 1][piece]);
       }
     }
     mail_.Publish(n);
   }
 
   __device__ void Receive(int n) const { mail_.Receive(n); }
-  __device__ const char* Inbox(int n) const { return mail_.Inbox(n, 0); }
+  __device__ const char* Inbox(int n) const { return mail_.Inbox(n); }
 
  private:
   Memory& memory_;
@@ -108,7 +105,8 @@ struct Factors {
 //
 // With heads, a result reads only its own head's factors. A block then makes one pass for each of its heads, over a
 // list of chunks in which a mask clears the other heads' factors: zero weights would spread an infinity between heads.
-template <typename S, int kId, typename E, int kFactors, int kResults, int kChunks, int kPasses, bool kHasHeads>
+template <typename S, int kId, typename E, int kFactors, int kResults, int kHeld, int kChunks, int kPasses,
+          bool kHasHeads>
 class GatherProduct {
   static constexpr int kRowBytes = S::kUnits * kFactors * sizeof(E), kPartBytes = S::kRows * kRowBytes;
   static constexpr int kBands = CeilDiv(S::kUnits * kResults, 16), kPitch = 16 * kBands + 4;  // Spares bank conflicts.
@@ -117,11 +115,13 @@ class GatherProduct {
   static constexpr int kMessageChunks = Most(CeilDiv(S::kBlocks * kRowBytes, kChunkBytes), kSlices* kChunks);
   using Gather = AllGather<S, kId, kPartBytes, kMessageChunks * kChunkBytes * S::kRows>;
   using Layout = Factors<S, E, Gcd(kRowBytes, kChunkBytes)>;
+  using Weights = WarpWeights<E, kBands / kGroups, kChunks, kHeld>;
 
  public:
   struct Memory {
     typename Gather::Memory gather;
     float sums[kPasses][kSlices][S::kRows][kPitch];
+    uint4 weights[kPasses][Most(Weights::kSharedBytes / 16, 1)];
   };
 
   // weights [G, blocks, passes, 16 * kBands, kDepth]; with heads, chunks and masks [blocks, passes, kDepth's worth].
@@ -134,7 +134,7 @@ class GatherProduct {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int64_t matrix = (int64_t{cell.group} * S::kBlocks + blockIdx.x) * kPasses + pass;
       const int64_t corner = (matrix * 16 * kBands + first_output_) * kDepth + slice_ * (kDepth / kSlices);
-      weights_[pass].Load(static_cast<const E*>(weights) + corner, kDepth);
+      weights_[pass].Load(memory.weights[pass], static_cast<const E*>(weights) + corner, kDepth);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks && kHasHeads; ++chunk) {
         const int at = ((blockIdx.x * kPasses + pass) * kSlices + slice_) * kChunks + chunk;
@@ -191,21 +191,22 @@ class GatherProduct {
  private:
   Memory& memory_;
   const Gather gather_;
-  WarpWeights<E, kBands / kGroups, kChunks> weights_[kPasses];
+  Weights weights_[kPasses];
   int slice_, first_output_, chunks_[kPasses][kChunks];
   uint4 masks_[kPasses][kChunks];
 };
 
 // The same product, which moves fewer bytes where factors outnumber results, as in a gated cell's gradient. Each head
 // must fill a run of kSpan blocks, which then trade only with each other.
-template <typename S, int kId, typename E, int kFactors, int kResults, int kSpan>
+template <typename S, int kId, typename E, int kFactors, int kResults, int kHeld, int kSpan>
 class ScatterProduct {
   static constexpr int kChunks = CeilDiv(S::kUnits * kFactors * sizeof(E), kChunkBytes);
   static constexpr int kDepth = kChunks * kChunkBytes / sizeof(E);
   static constexpr int kOutputs = S::kUnits * kResults, kPartBytes = kOutputs * S::kRows * sizeof(float);  // of a block
   static constexpr int kBands = CeilDiv(kSpan * kOutputs, 16 * kWarps);                                    // of a warp
-  using Mail = Exchange<S::kLink, kSpan * kPartBytes, 1, kId>;
+  using Mail = Exchange<S::kLink, kSpan * kPartBytes, kId>;
   using Layout = Factors<S, E, kChunkBytes>;
+  using Weights = WarpWeights<E, kBands, kChunks, kHeld>;
 
   // In a part, 16 bytes hold two outputs of two rows, and a warp's pieces lie together.
   __device__ static int Offset(unsigned output, unsigned row) {
@@ -218,6 +219,7 @@ class ScatterProduct {
   struct Memory {
     uint4 inbox[Mail::kInboxBytes / 16];
     uint4 factors[2][kChunks * kChunkBytes * S::kRows / 16];  // One warp may fill the next while another multiplies.
+    uint4 weights[Most(Weights::kSharedBytes / 16, 1)];
   };
 
   // weights [G, blocks, 16 * kBands * kWarps, kDepth]
@@ -225,7 +227,8 @@ class ScatterProduct {
       : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
     first_output_ = unsigned(Pin(threadIdx.x / 32)) % kWarps * 16 * kBands;  // The compiler then knows its range.
     const int64_t matrix = int64_t{cell.group} * S::kBlocks + blockIdx.x;
-    weights_.Load(static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);
+    weights_.Load(memory.weights,
+                  static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);
     ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);
     __syncthreads();
   }
@@ -246,7 +249,7 @@ class ScatterProduct {
         const int to =
             (blockIdx.x - head_start) * kPartBytes + Offset(output % kOutputs, tile * kTileRows + lane % 4 * 2);
         if (kSpan == S::kBlocks || output < kSpan * kOutputs) {
-          mail_.Send(n, 0, head_start + output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
+          mail_.Send(n, head_start + output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
         }
       });
     }
@@ -259,7 +262,7 @@ class ScatterProduct {
     constexpr int kChains = Least(kSpan, 4);
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
-      const char* const own = mail_.Inbox(n, 0) + Offset(cell.unit_in_block * kResults + i, cell.row_in_team);
+      const char* const own = mail_.Inbox(n) + Offset(cell.unit_in_block * kResults + i, cell.row_in_team);
       float sums[kChains];
 #pragma unroll
       for (int block = 0; block < kSpan; ++block) {
@@ -275,7 +278,7 @@ class ScatterProduct {
  private:
   Memory& memory_;
   const Mail mail_;
-  WarpWeights<E, kBands, kChunks> weights_;
+  Weights weights_;
   int first_output_;
 };
 

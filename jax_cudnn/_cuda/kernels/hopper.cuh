@@ -4,9 +4,10 @@
 
 #include "_cuda/kernels/cluster.cuh"
 
-namespace jax_cudnn::conv::hopper {
+namespace jax_cudnn::hopper {
 
 constexpr int kLineBytes = 128;  // Of a factor's rows in shared memory, which are swizzled in groups of 8.
+constexpr int kSwizzleBytes = 8 * kLineBytes;
 
 // Starts to load a box of a tensor of five axes, innermost first. What lies outside the tensor is zero.
 __device__ inline void Load(uint32_t to, const TensorMap& map, Barrier done, int a, int b, int c, int d, int e) {
@@ -17,7 +18,16 @@ __device__ inline void Load(uint32_t to, const TensorMap& map, Barrier done, int
       : "memory");
 }
 
-// The same for three axes, into both blocks of a cluster.
+// The same for three axes.
+__device__ inline void Load(uint32_t to, const TensorMap& map, Barrier done, int a, int b, int c) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      :
+      : "r"(to), "l"(&map), "r"(done.address), "r"(a), "r"(b), "r"(c)
+      : "memory");
+}
+
+// Likewise, into both blocks of a cluster.
 __device__ inline void LoadForBoth(uint32_t to, const TensorMap& map, Barrier done, int a, int b, int c) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -32,6 +42,9 @@ __device__ inline void PublishShared() {
   __syncwarp();
 }
 
+// Shows the writes to global memory that this thread has acquired to the copies that it starts next.
+__device__ inline void PublishGlobal() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 __device__ inline void StartStore(void* to, uint32_t from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                : "memory");
@@ -44,10 +57,12 @@ __device__ inline void AwaitStores() {
 }
 
 #define SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS16(i) SUMS4(i), SUMS4(i + 4), SUMS4(i + 8), SUMS4(i + 12)
+#define SUMS8(i) SUMS4(i), SUMS4(i + 4)
+#define SUMS16(i) SUMS8(i), SUMS8(i + 8)
 #define SUMS32(i) SUMS16(i), SUMS16(i + 16)
 #define TEN(n) ",%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9"
-#define UP_TO_29 "%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2)
+#define UP_TO_9 "%2,%3,%4,%5,%6,%7,%8,%9"
+#define UP_TO_29 UP_TO_9 TEN(1) TEN(2)
 #define UP_TO_59 UP_TO_29 TEN(3) TEN(4) TEN(5)
 #define WGMMA(shape, type, names, options, ...)                                                                    \
   asm volatile("wgmma.mma_async.sync.aligned.m64" shape ".f32." type "." type " {" names "}, %0, %1, " options ";" \
@@ -64,30 +79,54 @@ __device__ inline void AwaitStores() {
 // Four warps start to add the product of 64 lines at `left` and 2 * kSums lines at `right`, over 32 bytes of each.
 template <typename T, int kSums>
 __device__ void StartProduct(float (&sums)[kSums], uint32_t left, uint32_t right) {
-  constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{8 * kLineBytes / 16} << 32 | 1 << 16;
+  constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | 1 << 16;
   uint64_t a = kSwizzled | (left & 0x3ffff) / 16, b = kSwizzled | (right & 0x3ffff) / 16;
-  if constexpr (kSums == 32) {
+  if constexpr (kSums == 8) {
+    BY_TYPE("n16", UP_TO_9, SUMS8(0))
+  } else if constexpr (kSums == 12) {
+    BY_TYPE("n24", UP_TO_9 ",%10,%11,%12,%13", SUMS8(0), SUMS4(8))
+  } else if constexpr (kSums == 16) {
+    BY_TYPE("n32", UP_TO_9 ",%10,%11,%12,%13,%14,%15,%16,%17", SUMS16(0))
+  } else if constexpr (kSums == 24) {
+    BY_TYPE("n48", UP_TO_9 TEN(1) ",%20,%21,%22,%23,%24,%25", SUMS16(0), SUMS8(16))
+  } else if constexpr (kSums == 32) {
     BY_TYPE("n64", UP_TO_29 ",%30,%31,%32,%33", SUMS32(0))
+  } else if constexpr (kSums == 36) {
+    BY_TYPE("n72", UP_TO_29 ",%30,%31,%32,%33,%34,%35,%36,%37", SUMS32(0), SUMS4(32))
+  } else if constexpr (kSums == 48) {
+    BY_TYPE("n96", UP_TO_29 TEN(3) TEN(4), SUMS32(0), SUMS16(32))
   } else if constexpr (kSums == 64) {
     BY_TYPE("n128", UP_TO_59 ",%60,%61,%62,%63,%64,%65", SUMS32(0), SUMS32(32))
   } else {
+    static_assert(kSums == 128);
     BY_TYPE("n256", UP_TO_59 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12), SUMS32(0), SUMS32(32), SUMS32(64),
             SUMS32(96))
   }
 }
 
+// Keeps the compiler from moving work on the sums past this point.
+template <int kBands, int kSums>
+__device__ void PinSums(float (&sums)[kBands][kSums]) {
+#pragma unroll
+  for (int i = 0; i < kBands * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
+}
+
+// Starts a group of products with `start`, and waits until at most the latest kPending groups are left.
+template <int kPending>
+__device__ void StartProducts(auto start) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start();
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ inline void AwaitProducts() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
 // Runs the products that `start` starts, which add to `sums`.
 template <int kBands, int kSums>
 __device__ void Multiply(float (&sums)[kBands][kSums], auto start) {
-  const auto pin = [&] {  // Keeps the compiler from touching the sums in between.
-#pragma unroll
-    for (int i = 0; i < kBands * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
-  };
-  pin();
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  start();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin();
+  PinSums(sums);
+  StartProducts<0>(start);
+  PinSums(sums);
 }
 
-}  // namespace jax_cudnn::conv::hopper
+}  // namespace jax_cudnn::hopper

@@ -1,0 +1,225 @@
+// A sweep for large batches on Hopper, made as a matrix product is: the tensor memory accelerator (TMA) brings the
+// rows' factors through a ring in shared memory, and a warpgroup multiplies 64 rows at once (wgmma).
+//
+//                   block 0      block 1       A block keeps its units' weights in shared memory. It has one or two
+//   rows 0..63    [ warpgroup ] [ warpgroup ]  warpgroups, which never wait for each other. So one multiplies while
+//   rows 64..127  [ warpgroup ] [ warpgroup ]  the other advances its units, or waits for its message.
+//
+// Factors go through global memory, where a counter says when all are there. Each warpgroup has a thread that waits for
+// that and starts the copies. Forward, the warpgroup may meanwhile multiply x by w_ih, whose result then never goes to
+// memory. Lane l of a warp has rows l / 4 and l / 4 + 8 of the warp's 16, and a quarter of the block's units.
+#pragma once
+
+#include "_cuda/kernels/hopper.cuh"
+#include "_cuda/kernels/team.cuh"
+#include "_rnn/kernels/transfer.cuh"
+
+namespace jax_cudnn::rnn {
+
+using hopper::kLineBytes;
+
+// As pipelined.py chose it.
+struct Pipeline {
+  int units, warpgroups;  // Of a block.
+  int stages;             // Of a warpgroup's ring.
+  int features;           // Of x, or 0 if its share of the gates is given.
+};
+
+struct Streams {
+  TensorMap factors;  // [the wave's warpgroups * 2 buffers, 64 rows, H * factors]
+  TensorMap x;        // [G * B, T, features]
+  const void* w_ih;   // [G, D, N, H, features]
+  void* outbox;       // The array of `factors`.
+  unsigned* counters;
+  int first_team;
+};
+
+template <typename Units, Pipeline kShape>
+struct Pipelined {
+  using E = typename Units::E;
+  static constexpr int kRows = 64, kGroups = kShape.warpgroups, kThreads = 128 * (kGroups + 1);
+  static constexpr int kUnits = kShape.units, kCount = Units::kCount, kRuns = kUnits / 4 / kCount;
+  static constexpr int kColumns = kUnits * Units::kSums, kDepth = Units::kHidden * Units::kFactors;
+  static constexpr int kLineDepth = kLineBytes / sizeof(E), kStageBytes = kRows * kLineBytes;
+  static constexpr int kInputLines = CeilDiv(kShape.features, kLineDepth), kLines = CeilDiv(kDepth, kLineDepth);
+
+  struct Memory {
+    uint4 weights[kLines + kInputLines][kColumns][kLineBytes / 16];
+    uint4 stages[kGroups][kShape.stages][kStageBytes / 16];
+    uint64_t full[kGroups][kShape.stages], empty[kGroups][kShape.stages];
+  };
+
+  // Where a warpgroup, or its thread that copies, is in the ring.
+  struct Ring {
+    Barrier full, empty;  // The first stage's.
+    uint32_t stages;
+    int slot = 0, parity = 0;
+
+    __device__ uint32_t Stage() const { return stages + slot * kStageBytes; }
+    __device__ void Advance() {
+      if (++slot == kShape.stages) slot = 0, parity ^= 1;
+    }
+  };
+
+  // The m-th unit of the lanes whose number leaves this remainder by 4. They come in runs of neighbours.
+  __device__ static int UnitOf(int quarter, int m) {
+    return blockIdx.x * kUnits + (m / kCount * 4 + quarter) * kCount + m % kCount;
+  }
+
+  // A column is one sum of one unit. They are ordered so that wgmma leaves each lane its own units' sums.
+  __device__ static void LoadWeights(const Sweep& sweep, const Streams& streams, int weight_set, Memory& memory) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < sizeof memory.weights / 16; i += kThreads) {
+      const int piece = i % 8, column = i / 8 % kColumns, line = i / 8 / kColumns, within = column % kUnits;
+      const int output = UnitOf(within % 8 / 2, within / 8 * 2 + within % 2) * Units::kSums + column / kUnits;
+      const uint4 v = OneOutput(output, [&](unsigned pair) {
+        const unsigned depth = line * kLineDepth + piece * (16 / sizeof(E));
+        if constexpr (kInputLines > 0) {
+          const unsigned feature = depth - kLines * kLineDepth;
+          if (line >= kLines) return Units::template Weights<kShape.features>(streams.w_ih, weight_set, pair, feature);
+        }
+        return Units::Weights(sweep.w_hh, weight_set, pair, depth);
+      });
+      memory.weights[line][column][piece ^ column % 8] = RoundFactors<E>(v);
+    }
+    hopper::PublishShared();
+  }
+
+  __device__ static void Run(const Sweep& sweep, const Streams& streams, Memory& memory) {
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const bool copies = warp >= 4 * kGroups;
+    const int group = copies ? warp % kGroups : warp / 4, in_wave = blockIdx.y * kGroups + group;
+    const TeamRows<kGroups * kRows> team(streams.first_team, sweep.batch);
+    const int first_row = team.first + group * kRows;
+    const Clock clock(sweep, team.weight_set, Units::kBackward, LongestRow(sweep, team.weight_set, first_row, kRows));
+    const Counter counter{streams.counters + in_wave * (kCounterBytes / sizeof(unsigned))};
+    if (threadIdx.x == 0) {
+      const Barrier full{SharedAddress(memory.full)}, empty{SharedAddress(memory.empty)};
+      for (int i = 0; i < kGroups * kShape.stages; ++i) full[i].Init(1), empty[i].Init(4);
+    }
+    LoadWeights(sweep, streams, team.weight_set, memory);
+    __syncthreads();
+
+    Ring ring{
+        {SharedAddress(memory.full[group])}, {SharedAddress(memory.empty[group])}, SharedAddress(memory.stages[group])};
+    if (copies) {
+      if constexpr (kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      const int row = team.weight_set / sweep.directions * sweep.batch + first_row;
+      if (warp < 5 * kGroups && threadIdx.x % 32 == 0) Copy(streams, clock, counter, row, in_wave, ring);
+    } else {
+      if constexpr (kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      const int row = warp % 4 * 16 + threadIdx.x % 32 / 4;
+      Compute(sweep, streams, clock, counter, team.weight_set, first_row + row, 2 * in_wave * kRows + row, ring,
+              memory);
+    }
+  }
+
+  __device__ static void Copy(const Streams& streams, const Clock& clock, Counter counter, int row, int in_wave,
+                              Ring& ring) {
+    auto load = [&](const TensorMap& map, int lines, int second, int third) {
+#pragma unroll 1
+      for (int line = 0; line < lines; ++line, ring.Advance()) {
+        ring.empty[ring.slot].WaitInBlock(ring.parity ^ 1);
+        ring.full[ring.slot].ArriveExpecting(kStageBytes);
+        hopper::Load(ring.Stage(), map, ring.full[ring.slot], line * kLineDepth, second, third);
+      }
+    };
+    for (int n = 0; n < clock.steps + Units::kBackward; ++n) {
+      load(streams.x, kInputLines, clock(n), row);
+      counter.Await((n + 1u) * 4 * gridDim.x);
+      hopper::PublishGlobal();
+      load(streams.factors, kLines, 0, 2 * in_wave + n % 2);
+    }
+  }
+
+  // `row` is the first of this thread's two.
+  __device__ static void Compute(const Sweep& sweep, const Streams& streams, const Clock& clock, Counter counter,
+                                 int weight_set, int row, int row_in_outbox, Ring& ring, const Memory& memory) {
+    const int quarter = threadIdx.x % 4;
+    Units units[2][kRuns];
+    auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) visit(i / kRuns, i % kRuns);
+    };
+    auto send = [&](int n, int half, int run) {
+      const int unit = UnitOf(quarter, run * kCount), line = row_in_outbox + (n & 1) * kRows;
+      E* const to = static_cast<E*>(streams.outbox) + (line + 8 * half) * kDepth + unit * Units::kFactors;
+      const auto factors = FactorsOf(units[half][run]);
+      if (unit < Units::kHidden) *reinterpret_cast<Pack<E, kCount * Units::kFactors>*>(to) = factors;
+    };
+    auto publish = [&] {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) counter.Add();
+    };
+
+    float sums[1][kColumns / 2];
+    auto multiply = [&](int first_line, int lines) {
+#pragma unroll
+      for (float& sum : sums[0]) sum = 0;
+      auto release = [&](int slot) {
+        if (threadIdx.x % 32 == 0) ring.empty[slot].Arrive();
+      };
+      int before = -1;  // The stage that the products of the line before still read.
+      hopper::PinSums(sums);
+#pragma unroll 1
+      for (int line = first_line; line < first_line + lines; ++line, ring.Advance()) {
+        ring.full[ring.slot].WaitInBlock(ring.parity);
+        hopper::StartProducts<1>([&] {
+#pragma unroll
+          for (int byte = 0; byte < kLineBytes; byte += 32) {
+            hopper::StartProduct<E>(sums[0], ring.Stage() + byte, SharedAddress(memory.weights[line]) + byte);
+          }
+        });
+        if (before >= 0) release(before);
+        before = ring.slot;
+      }
+      hopper::AwaitProducts();
+      hopper::PinSums(sums);
+      release(before);
+    };
+    auto sum_of = [&](int half, int m, int sum) { return sums[0][(sum * kUnits / 8 + m / 2) * 4 + half * 2 + m % 2]; };
+
+    for_each([&](int half, int run) {
+      units[half][run].Begin(sweep, weight_set, row + 8 * half, UnitOf(quarter, run * kCount));
+      send(0, half, run);
+    });
+    publish();
+    for (int n = 0; n < clock.steps + Units::kBackward; ++n) {
+      typename Units::Input inputs[2][kRuns];  // They arrive during the product.
+      for_each([&](int half, int run) { inputs[half][run] = Fetch(sweep, units[half][run], clock(n)); });
+      if constexpr (kInputLines > 0) {
+        multiply(kLines, kInputLines);
+        for_each([&](int half, int run) {  // The compiler drops the loads of these.
+#pragma unroll
+          for (int gate = 0; gate < Units::kGates; ++gate) {
+            inputs[half][run].parts[gate] =
+                Packed<E, kCount>([&](int u) { return sum_of(half, run * kCount + u, gate); });
+          }
+        });
+      }
+      multiply(0, kLines);
+      typename Units::Results results[2][kRuns];
+      for_each([&](int half, int run) {
+        const auto own = Packed<float, kCount * Units::kSums>(
+            [&](int i) { return sum_of(half, run * kCount + i / Units::kSums, i % Units::kSums); });
+        const auto output = units[half][run].Advance(sweep, clock(n), inputs[half][run], own.at);
+        send(n + 1, half, run);
+        results[half][run] = Units::ResultsOf(output);
+      });
+      publish();  // It waits for all earlier stores, so the results follow.
+      for_each([&](int half, int run) { Store(sweep, units[half][run], clock(n), results[half][run]); });
+    }
+    for_each([&](int half, int run) { Finish(sweep, clock, units[half][run]); });
+  }
+};
+
+template <typename Kernel, int kSharedBytes>
+__global__ __launch_bounds__(Kernel::kThreads, 1) void PipelinedSweep(const __grid_constant__ Sweep sweep,
+                                                                      const __grid_constant__ Streams streams) {
+  static_assert(sizeof(typename Kernel::Memory) + hopper::kSwizzleBytes == kSharedBytes);
+  extern __shared__ uint4 shared[];
+  const int gap = -SharedAddress(shared) % hopper::kSwizzleBytes;
+  Kernel::Run(sweep, streams, *reinterpret_cast<typename Kernel::Memory*>(shared + gap / 16));
+}
+
+}  // namespace jax_cudnn::rnn

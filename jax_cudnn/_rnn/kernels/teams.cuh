@@ -1,0 +1,221 @@
+// Sweeps whose teams serve 4 or 8 rows and trade one message in a step, as _cuda/kernels/team.cuh describes. A
+// thread has one unit of one row. It stores its outputs, and fetches its inputs, while the message travels.
+//
+//   Gather    Forward. The message is all of h. Each warp multiplies a slice of it by the gates of 8 units, and after a
+//             barrier each thread adds up the slices of its own.
+//   Scatter   Backward. A block multiplies its own gates' gradients, and so makes a term of every unit's dh. The terms
+//             go to the unit's owner, which adds them in a fixed order. In 16 bits that moves half the bytes of
+//             gathering the gradients, and in float32 a quarter.
+#pragma once
+
+#include "_cuda/kernels/team.cuh"
+#include "_rnn/kernels/transfer.cuh"
+
+namespace jax_cudnn::rnn {
+
+// As teams.py chose it.
+struct Team {
+  int blocks, rows;
+  int units, warps;   // Of a block.
+  int bands, chunks;  // Of a warp.
+  int held;           // Its fragments that are in registers.
+  int ahead;          // How many steps' inputs are prefetched.
+  bool is_cluster;    // Otherwise the messages go through global memory.
+
+  constexpr int Threads() const { return 32 * warps; }
+  constexpr int Cells() const { return units * rows; }
+};
+
+template <Team kTeam, typename Code, int kCapacity>
+using TeamExchange = Conditional<kTeam.is_cluster, ClusterExchange<kCapacity>, PolledExchange<Code, kCapacity>>;
+
+template <typename Units, Team kTeam>
+struct Gather {
+  using E = typename Units::E;
+  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kCells = kTeam.Cells();
+  static constexpr int kChunkPieces = kRows * kChunkBytes / 16;  // With 4 rows, a tile has each twice.
+  static constexpr int kUnitGroups = kUnits / 8, kSlices = kTeam.warps / kUnitGroups;
+  static constexpr int kPitch = kUnits + 1;  // Of the sums' rows, padded against bank conflicts.
+  static constexpr int kRowChunks =
+      Most(kSlices * kTeam.chunks, CeilDiv(kTeam.blocks * kUnits * sizeof(E), kChunkBytes));
+  using Mail = TeamExchange<kTeam, FactorCode, kRowChunks * kChunkBytes * kRows>;
+  using Weights = WarpWeights<E, kTeam.bands, kTeam.chunks, kTeam.held, kThreads>;
+  using Stage = Staging<Units, kRows, kUnits, kThreads, kTeam.ahead>;
+  static_assert(kTeam.bands == 2 && Units::kSums == 4);
+
+  struct Memory {
+    uint4 inbox[Mail::kInboxBytes / 16];
+    float4 sums[kSlices * kRows * kPitch];
+    E outbox[kCells];
+    typename Stage::Memory stage;
+  };
+
+  __device__ static void Run(const Sweep& sweep, const Teams& teams, Memory& memory) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(threadIdx.x % kCells);
+    const int row = cell / kUnits, column = cell % kUnits;
+    const int slice = warp / kUnitGroups, warp_unit = warp % kUnitGroups * 8 + lane / 4;
+    const bool has_cell = kCells == kThreads || threadIdx.x < kCells;
+    const TeamRows<kRows> team(teams.first, sweep.batch);
+    const Clock clock(sweep, team.weight_set, false, LongestRow(sweep, team.weight_set, team.first, kRows));
+    Units units;
+    units.Begin(sweep, team.weight_set, team.first + row, blockIdx.x * kUnits + column);
+    const Stage stage(memory.stage, sweep, clock, team.weight_set, team.first, blockIdx.x * kUnits, threadIdx.x);
+    const int staged = Stage::CellOf(row, column);
+
+    Weights weights;  // A band's 16 outputs are two gates of the warp's 8 units.
+    weights.Load(&memory + 1, [&](int band, unsigned depth) {
+      const unsigned output = (blockIdx.x * kUnits + warp_unit) * 4 + 2 * band;
+      return Units::Weights(sweep.w_hh, team.weight_set, output,
+                            slice * kTeam.chunks * kChunkBytes / sizeof(E) + depth);
+    });
+
+    const Mail mail(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * sizeof memory.outbox, true);
+    // Pieces are numbered in the message's order, so that a warp sends one unbroken stretch to one block.
+    constexpr int kPiece = 16 / sizeof(E), kPieces = kCells / kPiece, kAcross = Gcd(kUnits / kPiece, kChunkBytes / 16);
+    const int piece = threadIdx.x % kPieces, piece_row = piece / kAcross % kRows;
+    const int piece_column = (piece / (kAcross * kRows) * kAcross + piece % kAcross) * kPiece;
+    const int piece_from = Pin(piece_row * kUnits + piece_column), copy = Pin(threadIdx.x / kPieces);
+    const int piece_to = Pin(FactorOffset<kRows>(piece_row, (blockIdx.x * kUnits + piece_column) * sizeof(E)));
+    auto broadcast = [&](int n) {
+      if (has_cell) memory.outbox[cell] = FactorsOf(units).at[0];
+      __syncthreads();
+      const uint4 v = *reinterpret_cast<const uint4*>(&memory.outbox[piece_from]);
+      mail.template Broadcast<kThreads / kPieces, kTeam.blocks>(n, copy, piece_to, v);
+      mail.Publish(n);
+    };
+    stage.AwaitFirst();
+    broadcast(0);
+
+    const int first_factor = Pin(slice * kTeam.chunks * kChunkPieces + lane % kChunkPieces),
+              sum_from = Pin(row * kPitch + column);
+    const int sum_to = Pin((slice * kRows + lane % 4 * 2) * kPitch + warp_unit);
+    for (int n = 0; n < clock.steps; ++n) {
+      const auto input = Stage::Take(memory.stage, n, staged);
+      stage.AwaitNext();
+      mail.Receive(n);
+      const uint4* factors = reinterpret_cast<const uint4*>(mail.Inbox(n)) + first_factor;
+      float4 low, high;
+      weights.Multiply([&](int chunk) { return factors[chunk * kChunkPieces]; },
+                       [&](int band, float4 sums) { (band ? high : low) = sums; });
+      if (lane % 4 < kRows / 2) {
+        memory.sums[sum_to] = {low.x, low.z, high.x, high.z};
+        memory.sums[sum_to + kPitch] = {low.y, low.w, high.y, high.w};
+      }
+      __syncthreads();
+
+      typename Units::Output output;
+      if (has_cell) {
+        float4 sums = memory.sums[sum_from];
+#pragma unroll
+        for (int s = 1; s < kSlices; ++s) sums = sums + memory.sums[sum_from + s * kRows * kPitch];
+        output = units.Advance(sweep, clock(n), input, {sums.x, sums.y, sums.z, sums.w});
+      }
+      broadcast(n + 1);
+      stage.Refill(n), stage.Flush(n - 1);
+      if (has_cell) Stage::Put(memory.stage, n, staged, output);
+    }
+    mail.Receive(clock.steps);  // No message may still be on its way when a block leaves.
+    __syncthreads();
+    stage.Flush(clock.steps - 1);
+    if (has_cell) Finish(sweep, clock, units);
+  }
+};
+
+template <typename Units, Team kTeam>
+struct Scatter {
+  using E = typename Units::E;
+  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kCells = kTeam.Cells();
+  static constexpr int kChunkPieces = kRows * kChunkBytes / 16;  // With 4 rows, a tile has each twice.
+  static constexpr int kPartBytes = kCells * sizeof(float);      // What one block sends to another.
+  static constexpr int kBuffers = kTeam.is_cluster ? 2 : 1;  // An exchange through global memory has its own barriers.
+  using Mail = TeamExchange<kTeam, TermCode, kTeam.blocks * kPartBytes>;
+  using Weights = WarpWeights<E, kTeam.bands, kTeam.chunks, kTeam.held, kThreads>;
+  using Stage = Staging<Units, kRows, kUnits, kThreads, kTeam.ahead>;
+  static_assert(Units::kFactors == 4 && kTeam.chunks * kChunkBytes == kUnits * 4 * sizeof(E));
+  static_assert(kTeam.warps * 16 % kUnits == 0);
+
+  struct Memory {
+    uint4 inbox[Mail::kInboxBytes / 16];
+    uint4 factors[kBuffers][kTeam.chunks * kChunkPieces];
+    typename Stage::Memory stage;
+  };
+
+  // A piece of a part holds two units of two rows. The order spares both sender and receiver bank conflicts.
+  __device__ static int PieceOffset(int unit_pair, int row_pair) {
+    constexpr int kPairs = kRows / 2;
+    return (unit_pair * kPairs + (row_pair ^ (unit_pair / (8 / kPairs) % kPairs))) * 16;
+  }
+
+  __device__ static void Run(const Sweep& sweep, const Teams& teams, Memory& memory) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(threadIdx.x % kCells);
+    const int row = cell / (2 * kUnits) * 2 + cell % 2, column = cell / 2 % kUnits;
+    const bool has_cell = kCells == kThreads || threadIdx.x < kCells;
+    const TeamRows<kRows> team(teams.first, sweep.batch);
+    const Clock clock(sweep, team.weight_set, true, LongestRow(sweep, team.weight_set, team.first, kRows));
+    Units units;
+    units.Begin(sweep, team.weight_set, team.first + row, blockIdx.x * kUnits + column);
+    const Stage stage(memory.stage, sweep, clock, team.weight_set, team.first, blockIdx.x * kUnits, threadIdx.x);
+    const int staged = Stage::CellOf(row, column);
+
+    auto band_unit = [&](int band) { return (band * kTeam.warps + warp) * 16 + lane / 4 * 2; };  // The first of two.
+    Weights weights;  // From the block's gates to those two units.
+    weights.Load(&memory + 1, [&](int band, unsigned depth) {
+      return Units::Weights(sweep.w_hh, team.weight_set, band_unit(band), blockIdx.x * kUnits * 4 + depth);
+    });
+
+    const Mail mail(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * kPartBytes, false);
+    const int own_part = Pin(PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(float));
+    const int own_factor = Pin(FactorOffset<kRows>(row, column * sizeof(Pack<E, 4>))),
+              first_factor = Pin(lane % kChunkPieces);
+    const int first_owner = Pin(band_unit(0) / kUnits);
+    const int part_to = Pin(blockIdx.x * kPartBytes + PieceOffset(band_unit(0) % kUnits / 2, lane % 4));
+    auto scatter = [&](int n) {
+      uint4* const factors = memory.factors[n & (kBuffers - 1)];
+      if (has_cell) *reinterpret_cast<Pack<E, 4>*>(reinterpret_cast<char*>(factors) + own_factor) = FactorsOf(units);
+      __syncthreads();
+      weights.Multiply([&](int chunk) { return factors[chunk * kChunkPieces + first_factor]; },
+                       [&](int band, float4 terms) {
+                         const int owner = first_owner + band * kTeam.warps * 16 / kUnits;
+                         if (lane % 4 < kRows / 2) mail.Send(n, owner, part_to, reinterpret_cast<const uint4&>(terms));
+                       });
+      mail.Publish(n);
+    };
+    auto total = [&](int n) {
+      constexpr int kChains = Least(kTeam.blocks, 4);
+      const float* terms = reinterpret_cast<const float*>(mail.Inbox(n) + own_part);
+      float sums[4] = {-0.f, -0.f, -0.f, -0.f};  // Adding these changes nothing, so the compiler drops them.
+#pragma unroll
+      for (int block = 0; block < kTeam.blocks; ++block) sums[block % kChains] += terms[block * kCells];
+      return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    };
+
+    stage.AwaitFirst();
+    __syncthreads();
+    // The first step has no terms to wait for, and the one after the last sends none.
+    for (int n = 0;; ++n) {
+      const auto input = Stage::Take(memory.stage, n, staged);
+      stage.AwaitNext();
+      typename Units::Output output;
+      if (n > 0) mail.Receive(n - 1);
+      if (has_cell) output = units.Advance(sweep, clock(n), input, {n > 0 ? total(n - 1) : 0});
+      if (n == clock.steps) break;
+      scatter(n);
+      stage.Refill(n), stage.Flush(n - 1);
+      if (has_cell) Stage::Put(memory.stage, n, staged, output);
+    }
+    __syncthreads();
+    stage.Flush(clock.steps - 1);
+    if (has_cell) Finish(sweep, clock, units);
+  }
+};
+
+// The compiler keeps to registers for kResident blocks on a multiprocessor. Weights follow the `Memory`.
+template <typename Kernel, int kResident, int kSharedBytes>
+__global__ __launch_bounds__(Kernel::kThreads, kResident) void TeamSweep(const __grid_constant__ Sweep sweep,
+                                                                         const __grid_constant__ Teams teams) {
+  static_assert(sizeof(typename Kernel::Memory) + Kernel::Weights::kSharedBytes == kSharedBytes);
+  extern __shared__ uint4 shared[];
+  Kernel::Run(sweep, teams, *reinterpret_cast<typename Kernel::Memory*>(shared));
+}
+
+}  // namespace jax_cudnn::rnn
