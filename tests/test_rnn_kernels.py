@@ -64,7 +64,7 @@ def test_boundaries_between_widths(cell, dtype, hidden, clusters):
     [("bfloat16", 1, 200), ("float16", 77, 512), ("bfloat16", 150, 512), ("float32", 701, 256), ("bfloat16", 90, 1024)],
 )
 @forcing("teams")
-def test_batches_that_need_several_tiles_and_waves(dtype, batch, hidden, clusters):
+def test_batches_that_need_several_teams_and_waves(dtype, batch, hidden, clusters):
     Case("lstm", dtype, batch, 5, hidden=hidden, ragged=True, resets=True).check("fused")
 
 
