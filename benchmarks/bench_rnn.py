@@ -109,10 +109,8 @@ class Shape:
 def pytorch(shape: Shape, dtype: torch.dtype, data: Data) -> TorchCall:
     """PyTorch at its best: time-major, and packed beforehand."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = shape.precision != "highest"
-    kind = {"lstm": partial(torch.nn.LSTM, proj_size=shape.projection or 0), "gru": torch.nn.GRU, "rnn": torch.nn.RNN}[
-        shape.cell
-    ]
-    module = kind(
+    kinds = {"lstm": partial(torch.nn.LSTM, proj_size=shape.projection or 0), "gru": torch.nn.GRU, "rnn": torch.nn.RNN}
+    module = kinds[shape.cell](
         shape.features, shape.hidden, shape.layers, bidirectional=shape.bidirectional, device="cuda", dtype=dtype
     )
     module.train(shape.training)

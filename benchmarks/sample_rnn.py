@@ -65,9 +65,8 @@ def main() -> None:
         row = rows.pop(0)
         points.append({"name": row.about, **row.measure()})
         print(describe(points[-1]), f"| {points[-1]['MB']:.1f} MB", flush=True)
-    ratios, memory = (
-        [of(point) for point in points] for of in (lambda p: p["ratio"], lambda p: p["costs"]["Memory ratio"].value)
-    )
+    ratios = [point["ratio"] for point in points]
+    memory = [point["costs"]["Memory ratio"].value for point in points]
     print(f"Ratios from {min(ratios):.2f} to {max(ratios):.2f}, with a median of {np.median(ratios):.2f}")
     print(f"Memory from {min(memory):.2f} to {max(memory):.2f} of PyTorch's")
     faults = {

@@ -36,6 +36,7 @@ HIGHEST = {"precision": "highest"}
         ("narrow", GPUS["H100"], "lstm", "float32", HIGHEST),
         ("narrow", GPUS["H100"], "tanh", "bfloat16", {}),
         ("narrow", GPUS["H100"], "gru", "float16", {"hidden": 70}),
+        ("narrow", GPUS["H100"], "lstm", "float32", {"hidden": 72, "projection": 20, **HIGHEST}),
         ("tiled", GPUS["H100"], "gru", "float16", {}),
         ("tiled", SMALL, "lstm", "float32", HIGHEST),
         ("stepwise", GPUS["H100"], "gru", "float32", {}),
