@@ -49,7 +49,11 @@ def of_weights(
         h = _entering(problem, outputs, first_h.astype(y.dtype), lengths, clear)
         if is_narrow and len(d_shares) == 1:
             return [multiply("btk,dnk->btdn", *_side_by_side(w, x, h))]
-        of_x, of_h = share("i", x, w.w_ih), share("di", h, w.w_hh)
+        of_x = share("i", x, w.w_ih)
+        if h.shape[2] > 1 and math.prod(h.shape[2:]) <= _NARROW:
+            of_h = multiply("btk,dnk->btdn", h.reshape(*h.shape[:2], -1), jnp.concatenate(_apart(w.w_hh), -1))
+        else:
+            of_h = share("di", h, w.w_hh)
         if len(d_shares) == 1:  # Without the barrier XLA joins the two products, at the price of three copies.
             return [biased(of_x + lax.optimization_barrier(of_h), w.b_ih + w.b_hh)]
         common = jnp.pad(w.b_hh[:, :-hidden], [(0, 0), (0, hidden)])  # These gates' shares have one gradient.
@@ -83,15 +87,19 @@ def _entering(problem: Problem, y: Array, first: Array, lengths: Array, clear: A
     return h if clear is None else jnp.where(clear[..., None], 0, h)
 
 
-def _side_by_side(weights: Any, x: Array, h: Array) -> tuple[Array, Array]:
-    """All directions' h, x and ones, and their weights. One product then reads the gates' gradients for all.
+def _apart(w_hh: Array) -> list[Array]:
+    """For each direction, the matrices with the other's zeroed.
 
-    It is no batched product, whose long sums cuBLAS would leave to a few blocks.
+    Side by side they spare a batched product, whose long sums cuBLAS would leave to a few blocks.
     """
+    return [jnp.where(own, w_hh, 0) for own in jnp.eye(len(w_hh), dtype=bool)[..., None, None]]
+
+
+def _side_by_side(weights: Any, x: Array, h: Array) -> tuple[Array, Array]:
+    """All directions' h, x and ones, and their weights. One product then reads the gates' gradients for all."""
     count = ALIGNMENT - (x.shape[-1] + math.prod(h.shape[2:])) % ALIGNMENT
     ones = jnp.broadcast_to(jnp.ones_like(h[:, :, 0, :1]), (*x.shape[:2], count))  # Sharded as h is.
     factors = [*jnp.unstack(h, axis=2), x, ones]
-    is_own = jnp.eye(h.shape[2], dtype=bool)[..., None, None]
     bias = cuda.pad((weights.b_ih + weights.b_hh)[..., None], {-1: count})
-    columns = [*(jnp.where(own, weights.w_hh, 0) for own in is_own), weights.w_ih, bias]
+    columns = [*_apart(weights.w_hh), weights.w_ih, bias]
     return jnp.concatenate(factors, -1), jnp.concatenate(columns, -1)
