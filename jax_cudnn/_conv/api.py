@@ -249,16 +249,12 @@ def _describe(
 
 def _body(run: Callable[..., Array], problem: Problem, dy: Array, kernel: Array) -> Array:
     kernel, dy = sharding.align(kernel.astype(problem.dtype), dy.astype(problem.dtype))
-    if problem.channels_first:
-        dy, kernel = jnp.moveaxis(dy, 1, -1), jnp.moveaxis(kernel, (0, 1), (-1, -2))
     if problem.flip:
-        kernel = jnp.flip(kernel, range(len(problem.axes)))
-    shape = (dy.shape[0], *problem.size, problem.channels)
+        kernel = jnp.flip(kernel, range(2, kernel.ndim) if problem.channels_first else range(kernel.ndim - 2))
+    shape = problem.x_shape(dy.shape[0])
     if 0 in shape or 0 in dy.shape:  # Sums of nothing, which keep the batch's sharding.
-        dx = lax.broadcast_in_dim(dy[..., :0].sum(range(1, dy.ndim)), shape, (0,))
-    else:
-        dx = run(problem, dy, kernel)
-    return jnp.moveaxis(dx, -1, 1) if problem.channels_first else dx
+        return lax.broadcast_in_dim(dy[..., :0].sum(range(1, dy.ndim)), shape, (0,))
+    return run(problem, dy, kernel)
 
 
 _IMPLEMENTATIONS = {

@@ -12,6 +12,7 @@ from jax import Array
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._conv import rule
 from jax_cudnn._conv.forms import pad
+from jax_cudnn._conv.layouts import DATA, KERNEL, transposing
 from jax_cudnn._conv.primitives import Passes
 from jax_cudnn._conv.problem import Axis, Problem
 from jax_cudnn._core import checks, extension
@@ -20,6 +21,7 @@ from jax_cudnn._core.dispatch import Implementation
 MOST_ELEMENTS = 2**31 - 1  # In one call: few engines take more.
 
 
+@transposing((KERNEL, DATA), DATA)
 def data_grad(problem: Problem, kernel: Array, y: Array) -> Array:
     margins = [_margins(axis) for axis in problem.axes]
     size = [axis.size + sum(margin) for axis, margin in zip(problem.axes, margins)]
@@ -31,6 +33,7 @@ def data_grad(problem: Problem, kernel: Array, y: Array) -> Array:
     return pad(jnp.concatenate(pieces), [(-before, -after) for before, after in margins])
 
 
+@transposing((DATA, KERNEL), DATA)
 def forward(problem: Problem, x: Array, kernel: Array) -> Array:
     x, kernel = pad(x, [_margins(axis) for axis in problem.axes]), jnp.moveaxis(kernel, -1, 0)
     pieces = [
@@ -40,6 +43,7 @@ def forward(problem: Problem, x: Array, kernel: Array) -> Array:
     return jnp.concatenate(pieces)
 
 
+@transposing((DATA, DATA), KERNEL)
 def filter_grad(problem: Problem, x: Array, y: Array) -> Array:
     x = pad(x, [_margins(axis) for axis in problem.axes])
     shape = (problem.features, *problem.window, problem.channels // problem.groups)

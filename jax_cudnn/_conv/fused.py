@@ -7,6 +7,7 @@ from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._conv import boxes, cells, cudnn, direct, phases, rule
+from jax_cudnn._conv.layouts import DATA, KERNEL, transposing
 from jax_cudnn._conv.plan import Plan
 from jax_cudnn._conv.primitives import MOST_ROWS, Passes
 from jax_cudnn._conv.problem import Problem
@@ -20,6 +21,7 @@ def plan(problem: Problem, gpu: cuda.Gpu) -> Plan:
     return phases.plan(problem, gpu) if phases.suits(problem, gpu) else direct.plan(problem)
 
 
+@transposing((KERNEL, DATA), DATA)
 def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
     planned = plan(dataclasses.replace(given, batch=len(y)), cuda.target())
     problem = planned.problem
@@ -40,10 +42,12 @@ def _has_cells(problem: Problem) -> bool:
     return rule.suits_cells(problem) and (cudnn.fits(cells.over_cells(problem)) or not cudnn.fits(problem))
 
 
+@transposing((DATA, KERNEL), DATA)
 def _forward(problem: Problem, x: Array, kernel: Array) -> Array:
     return (cells if _has_cells(problem) else cudnn).forward(problem, x, kernel)
 
 
+@transposing((DATA, DATA), KERNEL)
 def _filter_grad(problem: Problem, x: Array, y: Array) -> Array:
     return (cells if _has_cells(problem) else cudnn).filter_grad(problem, x, y)
 

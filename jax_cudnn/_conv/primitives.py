@@ -1,20 +1,20 @@
 """A convolution's three passes as primitives. Each is linear in both operands, and transposes into the other two."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad
 
 from jax_cudnn._conv import xla
+from jax_cudnn._conv.layouts import DATA, KERNEL, ChannelAxes, Pass
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._core.sharding import Axes
 
-Pass = Callable[[Problem, Array, Array], Array]
 Declines = Callable[[Problem], str | None]
 MOST_ROWS = 2**30 - 1  # In one launch.
 
@@ -32,21 +32,21 @@ class Passes:
         make = partial(Kernel, reference=None, takes=lambda problem, groups, rows: rows <= MOST_ROWS)
         self._data_grad = make(
             f"{name}_data_grad",
-            shapes=lambda p, kernel, y: Results(rows=_like(y, y.shape[0], *p.size, p.channels)),
-            launch=lambda p, kernel, y: Results(rows=with_groups(data_grad, p, kernel, y)),
+            shapes=lambda p, kernel, y: Results(rows=ShapeDtypeStruct(p.x_shape(y.shape[0]), y.dtype)),
+            launch=lambda p, kernel, y: Results(rows=with_groups(data_grad, (KERNEL, DATA, DATA), p, kernel, y)),
             transpose=self._transpose_data_grad,
             plain=lambda p, kernel, y: Results(rows=xla.data_grad(p, y, kernel)),
         )
         self._forward = make(
             f"{name}_forward",
-            shapes=lambda p, kernel, x: Results(rows=_like(x, x.shape[0], *p.out, p.features)),
-            launch=lambda p, kernel, x: Results(rows=with_groups(forward, p, x, kernel)),
+            shapes=lambda p, kernel, x: Results(rows=ShapeDtypeStruct(p.y_shape(x.shape[0]), x.dtype)),
+            launch=lambda p, kernel, x: Results(rows=with_groups(forward, (DATA, KERNEL, DATA), p, x, kernel)),
             transpose=self._transpose_forward,
         )
         self._filter_grad = make(
             f"{name}_filter_grad",
-            shapes=lambda p, _, rows: Results(sums=_like(rows[0], *p.window, p.channels // p.groups, p.features)),
-            launch=lambda p, _, rows: Results(sums=with_groups(filter_grad, p, *rows)),
+            shapes=lambda p, _, rows: Results(sums=ShapeDtypeStruct(p.kernel_shape, rows[0].dtype)),
+            launch=lambda p, _, rows: Results(sums=with_groups(filter_grad, (DATA, DATA, KERNEL), p, *rows)),
             transpose=self._transpose_filter_grad,
         )
 
@@ -70,17 +70,16 @@ class Passes:
         return None, (None, self._forward(problem, kernel.sums, x, axes).rows)
 
 
-def _like(array: Any, *shape: int) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(shape, array.dtype)
-
-
-def _with_groups(declines: Declines, run: Pass, problem: Problem, *operands: Array) -> Array:
-    """Runs `G` convolutions as one with `G` times the groups. The last axis of all three arrays is ordered by group."""
-    count = operands[0].shape[0]
+def _with_groups(
+    declines: Declines, run: Pass, kinds: Sequence[ChannelAxes], problem: Problem, *arrays: Array
+) -> Array:
+    """Runs `G` convolutions as one with `G` times the groups. `kinds` describes both operands, and then the result."""
+    count = arrays[0].shape[0]
     wider = dataclasses.replace(problem, **{n: count * getattr(problem, n) for n in ("channels", "features", "groups")})
     if count > 1 and declines(wider):
-        halves = zip(*(jnp.split(a, [count // 2]) for a in operands))
-        return jnp.concatenate([_with_groups(declines, run, problem, *half) for half in halves])
-    first, second = (jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1) for a in operands)
-    result = run(wider, first, second)
-    return jnp.moveaxis(result.reshape(*result.shape[:-1], count, -1), -2, 0)
+        halves = zip(*(jnp.split(a, [count // 2]) for a in arrays))
+        return jnp.concatenate([_with_groups(declines, run, kinds, problem, *half) for half in halves])
+    rank = len(problem.axes) + 2
+    *grouped, at = ((kind.first if problem.channels_first else kind.last)[0] % rank for kind in kinds)
+    result = run(wider, *(lax.collapse(jnp.moveaxis(a, 0, axis), axis, axis + 2) for a, axis in zip(arrays, grouped)))
+    return jnp.moveaxis(result.reshape(*result.shape[:at], count, -1, *result.shape[at + 1 :]), at, 0)

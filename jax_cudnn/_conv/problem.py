@@ -53,7 +53,7 @@ class Axis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Problem(BaseProblem):
-    """Implementations get `dy` as `[N, *out, K]` and the kernel, already flipped, as `[*window, C/groups, K]`."""
+    """Implementations get the arrays in the caller's layout, with the kernel already flipped."""
 
     axes: tuple[Axis, ...]
     batch: int  # Only guides the choice of implementation: `vmap` and sharding change the real one.
@@ -76,6 +76,17 @@ class Problem(BaseProblem):
     @property
     def window(self) -> tuple[int, ...]:
         return tuple(axis.window for axis in self.axes)
+
+    def x_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, self.channels, *self.size) if self.channels_first else (batch, *self.size, self.channels)
+
+    def y_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, self.features, *self.out) if self.channels_first else (batch, *self.out, self.features)
+
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        each = self.channels // self.groups
+        return (self.features, each, *self.window) if self.channels_first else (*self.window, each, self.features)
 
     @property
     def phases(self) -> int:

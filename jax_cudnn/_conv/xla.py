@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn._conv import forms
+from jax_cudnn._conv.layouts import DATA, KERNEL, transposing
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core import checks
 
@@ -30,6 +31,7 @@ class Choice(NamedTuple):
     in_kernel: Form
 
 
+@transposing((DATA, KERNEL), DATA)
 def data_grad(problem: Problem, dy: Array, kernel: Array) -> Array:
     if any(map(jax.export.is_symbolic_dim, kernel.shape)):
         return forms.dilated(problem, dy, kernel)
