@@ -1,4 +1,4 @@
-"""Scans over the cells of tests/cells.py: the output and all gradients, beside `lax.scan`, rolled and unrolled."""
+"""Scans over the cells of tests/scan/cells.py: the output and all gradients, beside `lax.scan`, rolled and unrolled."""
 
 import dataclasses
 import sys
@@ -15,7 +15,7 @@ from row import Cost, Row, ours
 import jax_cudnn as jc
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from cells import CELLS
+from scan.cells import CELLS
 
 jnp = jax.numpy
 MEMORY_LIMIT = 1.25  # Times `lax.scan`'s peak.

@@ -4,24 +4,22 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Autotuning would take most of the suite's time on a GPU.
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
-sys.path.insert(0, str(Path(__file__).parent))
 
 import hypothesis
 import jax
 import numpy as np
 import pytest
-import simulator
-import stand_in
-from gpus import GPUS
 
+import simulator
 from jax_cudnn._core import extension
 from jax_cudnn._cuda import gpu, nvrtc
+from support import stand_in
+from support.gpus import GPUS
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -13,21 +13,21 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import cells
 import jax
 import jax.numpy as jnp
 import numpy as np
-import random_ctc
-import random_decode
-import random_norm
-import random_rnnt
-from random_rnn import CELLS, Case, fitting, forcing, problem_of
 
 import jax_cudnn as jc
+from ctc import problems as ctc_problems
+from decode import problems as decode_problems
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import checks, extension
 from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.sweep import Sweep
+from norm import problems as norm_problems
+from rnn.problems import CELLS, Case, fitting, forcing, problem_of
+from rnnt import problems as rnnt_problems
+from scan import cells
 
 rng = np.random.default_rng(0)
 
@@ -93,7 +93,7 @@ def _both_sweeps(problem, plans, *arrays):
 def ctc(dtype):
     """An alphabet; wide loads and a block to a frame; single loads and two strips. Some rows are bad."""
     for frames, vocabulary, count in [(37, 29, 5), (9, 2504, 3), (600, 67, 530)]:
-        logits, labels, *lengths = random_ctc.draw(rng, 4, frames, vocabulary, count, dtype=dtype)
+        logits, labels, *lengths = ctc_problems.draw(rng, 4, frames, vocabulary, count, dtype=dtype)
         labels[1], lengths[0][2] = 2**31 - 1, frames + 1
         yield _all_of_ctc, (logits, labels, *lengths)
 
@@ -108,7 +108,7 @@ def _all_of_ctc(logits, labels, frames, counts):
 def decode(dtype):
     """Single and wide loads; more tokens than threads; the widest beam. One row is bad, and one has no frames."""
     for size, beam_size, has_model in [(7, 3, True), (300, 9, False), (40, 128, True)]:
-        lm = random_decode.load(random_decode.draw_model(rng, size, 3)) if has_model else None
+        lm = decode_problems.load(decode_problems.draw_model(rng, size, 3)) if has_model else None
         logits = rng.normal(size=(4, 9, size)).astype(jnp.dtype(dtype))
         yield partial(_search, beam_size), (logits, np.int32([9, 10, 0, 5]), lm)
 
@@ -129,11 +129,14 @@ def rnnt(dtype):
         (3, 1, 2100, 16),
     ]
     for frames, count, vocabulary, width in sizes:
-        shape, targets = (4, frames, count + 1, vocabulary), random_rnnt.draw_targets(rng, 4, frames, count, vocabulary)
+        shape, targets = (
+            (4, frames, count + 1, vocabulary),
+            rnnt_problems.draw_targets(rng, 4, frames, count, vocabulary),
+        )
         if width:
-            floats = random_rnnt.draw_joint(rng, shape, width, *targets[1:], dtype)
+            floats = rnnt_problems.draw_joint(rng, shape, width, *targets[1:], dtype)
         else:
-            floats = [random_rnnt.draw_logits(rng, shape, *targets[1:], dtype)]
+            floats = [rnnt_problems.draw_logits(rng, shape, *targets[1:], dtype)]
         targets[1][2] = frames + 1
         yield _transduce, (floats, *targets)
 
@@ -173,10 +176,10 @@ def conv(dtype):
 def norm(dtype):
     windows = [((2, 37, 41, 3), size) for size in (4, 6, 9, 13, 17, 19)]
     for shape, size in [*windows, ((24, 200, 200, 1), 4), ((2, 301, 3), 6), ((1, 9, 11, 13, 5), 3)]:
-        run = partial(random_norm.value_and_gradients, size=size, implementation="fused")
-        yield run, random_norm.draw(rng, shape, dtype)
+        run = partial(norm_problems.value_and_gradients, size=size, implementation="fused")
+        yield run, norm_problems.draw(rng, shape, dtype)
     for shape, size in [*windows[::2], windows[-1], ((2, 301, 3), 6), ((1, 9, 11, 13, 3), 3)]:
-        yield partial(_with_all_options, rng.uniform(0.5, 1, size)), random_norm.draw(rng, shape, dtype)
+        yield partial(_with_all_options, rng.uniform(0.5, 1, size)), norm_problems.draw(rng, shape, dtype)
 
 
 def _with_all_options(window, x, means, dy):

@@ -18,23 +18,23 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
 
-import every_kernel
 import jax
 import numpy as np
-from support import bits
 
+import every_kernel
 import jax_cudnn as jc
+from support import bits
 
 NATIVE = ("cudnn", "fused")
 PAIRS = [(operation, "fused") for operation in ("scan", "decode", "rnnt", "joint")]
 PAIRS += itertools.product(("rnn", "ctc", "conv", "norm"), NATIVE)
-WITH_ORACLES = sorted(path.stem.removeprefix("random_") for path in Path(__file__).parent.glob("random_*.py"))
+WITH_ORACLES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/problems.py"))
 
 
 def one_problem(implementations, seed):
     """Returns each implementation's outcome: "agreed", "declined", or what went wrong."""
     operation = WITH_ORACLES[seed % len(WITH_ORACLES)]
-    check, outcomes = importlib.import_module(f"random_{operation}").check_random_problem, []
+    check, outcomes = importlib.import_module(f"{operation}.problems").check_random_problem, []
     for implementation in implementations:
         try:
             outcome = "agreed" if check(seed, implementation) else "declined"

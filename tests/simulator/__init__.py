@@ -22,17 +22,16 @@ import tempfile
 from functools import partial
 from unittest import mock
 
-import gpus
 import jax
 import numpy as np
 import pytest
-import stand_in
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import extension
 from jax_cudnn._cuda import parameters
 from jax_cudnn._cuda.launch import _buffers, _geometry, _numbers
 from simulator import build
+from support import gpus, stand_in
 
 needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="the simulator needs g++")
 

@@ -1,0 +1,1 @@
+"""What every operation must do alike: transformations, sharding, tracing, limits and debugging."""

@@ -1,0 +1,133 @@
+"""The forms that "xla" chooses among: each against the oracle, and what each platform gets."""
+
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_cudnn as jc
+from conv.oracle import data_grad_and_pullback
+from conv.problems import TOLERANCES, check, with_gradients
+from jax_cudnn._conv import forms, xla
+from support import assert_close, lower_for_cuda
+from support.stand_in import quick_compiles
+
+# The form of the result on a CPU; then window, strides, dilation, channels, features, groups and dtype.
+LAYERS = {
+    "no_stride": (forms.dilated, (3, 2), (1, 1), (2, 1), 5, 4, 1, "float32"),
+    "few_channels": (forms.dilated, (7,), (2,), (1,), 3, 9, 1, "bfloat16"),
+    "dense": (forms.subpixel, (4, 6), (2, 3), (1, 1), 5, 4, 1, "float16"),
+    "dense_3d": (forms.subpixel, (4, 2, 2), (2, 1, 2), (1, 2, 1), 3, 2, 1, "float32"),
+    "depthwise": (forms.gathered, (16, 16), (8, 8), (1, 1), 3, 3, 3, "bfloat16"),
+    "depthwise_undivided": (forms.gathered, (3, 5), (2, 3), (1, 1), 4, 4, 4, "float32"),
+    "depthwise_long": (forms.overlap_add, (101,), (2,), (1,), 2, 2, 2, "float32"),
+    "one_product": (forms.overlap_add, (2, 2, 2), (2, 2, 2), (1, 1, 1), 3, 4, 1, "float64"),
+    "inverse_stft": (forms.overlap_add, (1024,), (256,), (1,), 1, 258, 1, "float32"),
+    "undivided_by_cell": (forms.overlap_add, (3, 5, 3), (2, 3, 1), (1, 1, 2), 4, 6, 2, "float32"),
+    "undivided_by_tap": (forms.overlap_add, (7,), (5,), (1,), 64, 3, 1, "float16"),
+    "gaps": (forms.overlap_add, (3, 2), (2, 3), (3, 1), 6, 9, 3, "float32"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _quick():
+    with quick_compiles():
+        yield
+
+
+def check_layer(rng, window, strides, dilation, channels, features, groups, dtype):
+    """With random sizes and padding, which may be negative."""
+    out = rng.integers(3, 6, len(window))
+    low, high = rng.integers(-2, 3, (2, len(window)))
+    size = ((out - 1) * strides + (np.array(window) - 1) * dilation + 1 - low - high).tolist()
+    options = {"strides": strides, "dilation": dilation, "groups": groups}
+    fn = partial(jc.conv_transpose, padding=list(zip(low, high)), precision="highest", implementation="xla", **options)
+    sizes = {"batch": 2, "out": out, "size": size, "window": window, "channels": channels, "features": features}
+    with jax.default_device(jax.devices("cpu")[0]):
+        check(fn, rng, dtype=dtype, tolerance=TOLERANCES[dtype], low=low, **sizes, **options)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_form_matches_the_oracle(name, rng):
+    form, *layer = LAYERS[name]
+    with mock.patch.object(xla, "run", wraps=xla.run) as run:
+        check_layer(rng, *layer)
+    assert run.call_args_list[0].args[0].result is form
+
+
+@pytest.mark.parametrize("out", [1, 3])
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_form_keeps_an_explicitly_sharded_batch(name, out):
+    _, window, strides, dilation, channels, features, groups, _ = LAYERS[name]
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    x = jax.ShapeDtypeStruct((4, *[out] * len(window), features), "float32", sharding=NamedSharding(mesh, P("batch")))
+    kernel = jax.ShapeDtypeStruct((*window, channels // groups, features), "float32", sharding=NamedSharding(mesh, P()))
+    fn = partial(jc.conv_transpose, strides=strides, dilation=dilation, groups=groups, implementation="xla")
+
+    def both_ways(x, kernel):
+        y, pullback = jax.vjp(fn, x, kernel)
+        return y, *pullback(y)
+
+    with jax.set_mesh(mesh):
+        results = jax.jit(both_ways).trace(x, kernel).out_info
+    assert [result.sharding.spec[0] for result in results] == ["batch", "batch", None]
+
+
+def test_the_gpu_form_of_3d_gradients_matches_the_oracle(rng):
+    with mock.patch.object(xla, "choose_for_cpu", return_value=xla.Choice(*[forms.zero_padded] * 3)) as choose:
+        check_layer(rng, (3, 2, 2), (2, 1, 2), (1, 2, 3), 2, 3, 1, "float32")
+    choose.assert_called()
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(9, 1), (1, 2)], ids=["overlap_add", "gathered"])
+def test_a_nan_stays_inside_its_window(channels, groups):
+    x, kernel = np.ones((1, 4, 2), np.float32), np.ones((3, channels, 2), np.float32)
+    cotangent = np.ones((1, 9, channels * groups), np.float32)
+    x[0, 1] = cotangent[0, 7] = np.nan
+    fn = partial(jc.conv_transpose, strides=2, groups=groups, implementation="xla")
+    y, dx, _ = with_gradients(fn)(*jax.device_put((x, kernel, cotangent), jax.devices("cpu")[0]))
+    assert [np.flatnonzero(np.isnan(a).any((0, 2))).tolist() for a in (y, dx)] == [[2, 3, 4], [3]]
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(9, 1), (3, 2)])
+def test_linear_transpose(rng, channels, groups):
+    x, kernel, y = (
+        rng.standard_normal(s, np.float32) for s in [(2, 4, 2), (3, channels, 2), (2, 9, channels * groups)]
+    )
+    fn = partial(jc.conv_transpose, strides=2, groups=groups, precision="highest", implementation="xla")
+    both = lambda y: (
+        jax.linear_transpose(lambda x: fn(x, kernel), x)(y),
+        jax.linear_transpose(partial(fn, x), kernel)(y),
+    )
+    expected = data_grad_and_pullback(x, kernel, y, strides=[2], low=[0], dilation=[1], groups=groups)
+    assert_close(jax.jit(both)(y), expected[1:], 1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("channels", [1, 2], ids=["depthwise", "grouped"])
+def test_the_program_does_not_grow_with_the_window(platform, channels):
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    x = jax.ShapeDtypeStruct((2, 8, 8, 4), jnp.float32, sharding=NamedSharding(mesh, P("batch")))
+    loss = lambda x, kernel: jc.conv_transpose(x, kernel, strides=2, groups=4, implementation="xla").var()
+
+    def lines(window):
+        kernel = jax.ShapeDtypeStruct((window, window, channels, 4), jnp.float32)
+        return (
+            jax.jit(jax.grad(loss, (0, 1))).trace(x, kernel).lower(lowering_platforms=(platform,)).as_text().count("\n")
+        )
+
+    assert lines(16) == lines(48)
+
+
+@pytest.mark.parametrize(("rank", "stride", "is_padded"), [(2, 2, False), (3, 2, True), (3, 4, False)])
+def test_a_gpu_gets_convolutions(rank, stride, is_padded):
+    shapes = (2, *[5] * rank, 8), (*[4] * rank, 6, 8), (2, *[5 * stride] * rank, 6)
+    fn = with_gradients(partial(jc.conv_transpose, strides=stride, padding="SAME", implementation="xla"))
+    text = lower_for_cuda(fn, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
+    assert (text.count("stablehlo.convolution"), "dot_general" in text) == (3, False)
+    assert ("optimization_barrier" in text) == is_padded

@@ -1,0 +1,1 @@
+"""The CTC loss and its paths."""

@@ -1,0 +1,1 @@
+"""Beam search, language models and edit distance."""

@@ -1,0 +1,1 @@
+"""The converters from and to other libraries."""

@@ -1,0 +1,1 @@
+"""The extension, NVRTC, its cache and the launch of a kernel."""

@@ -1,0 +1,1 @@
+"""Divisive and local response normalization."""

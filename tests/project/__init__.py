@@ -1,0 +1,1 @@
+"""What the project promises: its manual, public names and stored formats."""
