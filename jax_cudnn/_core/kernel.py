@@ -80,7 +80,7 @@ class Kernel:
       transpose: `(problem, weights, rows, cotangents, axes) -> (weights' cotangents, rows' cotangents)`. The operands
         to transpose in arrive as `ad.UndefinedPrimal`; the other leaves' cotangents may be None.
       takes: `(problem, G, B) ->` whether one launch can take so many, now that `vmap` has added to them. If not, the
-        rows are launched in parts.
+        groups or the rows are launched in parts.
       plain: What the default runs if the launch fails to compile, in the form of `reference`; by default, that.
       reads: The kernel whose residuals this one reads. Where that one fails to compile, so does this.
     """
@@ -200,7 +200,7 @@ class Kernel:
         try:
             if self.reads and self.reads.failure:
                 raise self.reads.failure
-            out = self._launch_in_parts(call, flat, *merged, axis=int(has_groups))
+            out = self._launch_in_parts(call, flat, *merged, row_axis=int(has_groups))
         except extension.CompileError as error:
             if not call.problem.by_default:
                 raise
@@ -210,17 +210,26 @@ class Kernel:
             out += [_poison(shape, s.dtype) for shape, s in zip(shapes[len(out) :], call.shapes[len(out) :])]
         return [r.reshape(shape) for r, shape in zip(out, shapes, strict=True)]
 
-    def _launch_in_parts(self, call: Call, args: list[Array], groups: int, rows: int, axis: int) -> list[Array]:
+    def _launch_in_parts(self, call: Call, args: list[Array], groups: int, rows: int, row_axis: int) -> list[Array]:
+        """Halves the rows until a launch takes those of one group, and then the groups until it takes them all."""
         assert self.launch is not None
-        if self.takes is None or rows == 1 or self.takes(call.problem, groups, rows):
+        if self.takes is None or self.takes(call.problem, groups, rows):
             return jax.tree.leaves(self.launch(call.problem, *call.operands.unflatten(args)))
 
-        def part(start: int, stop: int) -> list[Array]:
-            cut = [lax.slice_in_dim(a, start, stop, 1, axis) if r else a for a, r in zip(args, call.operand_has_rows)]
-            return self._launch_in_parts(call, cut, groups, stop - start, axis)
+        def of_groups(start: int, stop: int) -> list[Array]:
+            return self._launch_in_parts(call, [a[start:stop] for a in args], stop - start, rows, row_axis)
 
-        halves = zip(part(0, rows // 2), part(rows // 2, rows), call.result_has_rows)
-        return [lax.concatenate([a, b], axis) if by_row else a + b for a, b, by_row in halves]
+        def of_rows(start: int, stop: int) -> list[Array]:
+            cut = partial(lax.slice_in_dim, start_index=start, limit_index=stop, axis=row_axis)
+            part = [cut(a) if by_row else a for a, by_row in zip(args, call.operand_has_rows)]
+            return self._launch_in_parts(call, part, groups, stop - start, row_axis)
+
+        if self.takes(call.problem, 1, rows):
+            return [lax.concatenate(pair, 0) for pair in zip(of_groups(0, groups // 2), of_groups(groups // 2, groups))]
+        if rows == 1:
+            raise NotImplementedError(f"{self.primitive.name}: one row is too large; use implementation='xla'")
+        halves = zip(of_rows(0, rows // 2), of_rows(rows // 2, rows), call.result_has_rows)
+        return [lax.concatenate([a, b], row_axis) if by_row else a + b for a, b, by_row in halves]
 
     def _lower(self, ctx: Any, *values: Any, call: Call, marker: Any) -> Any:
         if self.launch is None:

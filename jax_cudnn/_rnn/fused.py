@@ -107,8 +107,6 @@ def _like(array: Any, over: Array | None = None) -> Any:
 
 
 def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: State, **sequences: Any) -> Arrays:
-    if not _takes(sweep.problem, sweep.groups, sweep.batch):  # Rows have been parted as far as they go.
-        raise NotImplementedError(f"vmap maps {sweep.groups} sets of weights, which is too many for one launch")
     (lengths, clear), (h, c, *_) = indices, (*state, None)
     arrays = Arrays(
         lengths=lengths if sweep.problem.ragged else None,

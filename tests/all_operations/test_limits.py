@@ -11,7 +11,7 @@ from jax import ShapeDtypeStruct, lax
 
 import jax_cudnn as jc
 from jax_cudnn._conv import cudnn
-from support import assert_close, lower_for_cuda
+from support import assert_close, kernels_in, lower_for_cuda
 from support.gpus import H100, planning_for
 
 pytestmark = pytest.mark.extension
@@ -42,6 +42,26 @@ def test_mapped_recurrent_rows_are_launched_in_parts():
 def test_mapped_ctc_rows_are_launched_in_parts(implementation, target, shape, part, calls):
     fn = jax.vmap(partial(jc.ctc_loss, implementation=implementation))
     assert first_operands(target, fn, halves(*shape), ShapeDtypeStruct((*shape[:2], 3), np.int32)) == [part] * calls
+
+
+def test_per_example_transducer_gradients_are_launched_in_parts():
+    """Each example has 2**29 nodes, and is a group of its own in the backward pass."""
+
+    def loss(kernel, encoder, predictor, labels):
+        return jc.rnnt_joint_loss(encoder, predictor, kernel, None, labels, implementation="fused").sum()
+
+    rows = halves(8, 1, 2**15, 8), halves(8, 1, 2**14, 8), ShapeDtypeStruct((8, 1, 2**14 - 1), np.int32)
+    kernels = kernels_in(lower_for_cuda(jax.vmap(jax.grad(loss), (None, 0, 0, 0)), halves(8, 8), *rows))
+    assert [sum(f"::{name}<" in kernel for kernel in kernels) for name in ("Sweep", "FeatureGradients")] == [4, 4]
+
+
+def test_mapped_recurrent_weights_are_launched_in_parts():
+    """All members have 2**32 steps together, which is one too many."""
+    init = jax.vmap(lambda key: jc.init_weights(key, "gru", 8, 8, dtype=jnp.bfloat16))
+    weights = jax.eval_shape(lambda: init(jax.random.split(jax.random.key(0), 256)))
+    fn = jax.vmap(partial(jc.gru, implementation="fused"), (None, 0))
+    with planning_for(H100):
+        assert len(kernels_in(lower_for_cuda(fn, halves(1, 2**24, 8), weights))) == 2
 
 
 def upsample(kernel, x, implementation=None):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._rnnt import joint
+from jax_cudnn._rnnt import joint, passes
 from rnnt import oracle
 from rnnt.problems import GRADIENT_TOLERANCES, check_random_problem, draw_joint, draw_logits, draw_targets
 from rnnt.problems import loss_and_gradients as in_any_implementation
@@ -70,6 +70,27 @@ def test_tiles_that_end_within_frames_and_rows(kernels, small_tiles, rng, width,
     )
     actual = jax.jit(jax.vmap(run))(stack(floats), stack(targets), cotangents)
     assert_close(actual, (np.nan_to_num(losses, posinf=0), gradients), 1e-5)
+
+
+@pytest.mark.parametrize("most_rows", [1, 2, 4])
+def test_per_example_gradients_in_parts(kernels, rng, monkeypatch, most_rows):
+    """Three groups of two rows each, where a launch takes only so many rows."""
+    targets = draw_targets(rng, 6, 5, 3, 7)
+    targets[1][:] = targets[1].clip(1)
+    encoder, predictor, *weights = draw_joint(rng, (6, 5, 4, 7), 8, *targets[1:])
+    rows = [a.reshape(3, 2, 1, *a.shape[1:]) for a in (encoder, predictor, *targets)]
+    monkeypatch.setattr(passes, "_MAX_NODES", most_rows * 5 * 4)
+    jax.clear_caches()
+
+    def gradients(implementation):
+        def row_loss(weights, encoder, predictor, labels, frames, counts):
+            options = dict(logit_lengths=frames, label_lengths=counts, implementation=implementation)
+            return jc.rnnt_joint_loss(encoder, predictor, *weights, labels, precision="highest", **options)
+
+        loss = lambda weights, *rows: jax.vmap(partial(row_loss, weights))(*rows).sum()
+        return jax.jit(jax.vmap(partial(jax.value_and_grad(loss, (0, 1, 2)), weights)))(*rows)
+
+    assert_close(gradients("fused"), gradients("xla"), 1e-5)
 
 
 @pytest.mark.parametrize("cotangent", [1e-6, 3e4])
