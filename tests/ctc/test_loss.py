@@ -245,3 +245,19 @@ def test_fused_takes_over_2_to_the_31_logits(implementation, rng):
     (losses, gradient), (expected, expected_gradient) = last_row(row), oracle.loss(row, labels)
     close(losses, expected)
     np.testing.assert_allclose(np.asarray(gradient, np.float64), expected_gradient, rtol=1e-2, atol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [2**23, 3e7, -1e8, 3e38])
+def test_an_offset_of_any_size_changes_nothing(rng, xla_or_fused, offset):
+    logits, *targets = draw(rng, 3, 150, 5, 40, scale=4)
+    logits[:, 30:120:2] += offset
+    losses, gradient = loss_and_gradient(logits, *targets, implementation=xla_or_fused)
+    expected = oracle.loss(logits - logits.max(-1, keepdims=True), *targets)
+    close(losses, expected[0])
+    close(gradient, expected[1], 5e-5)
+
+
+def test_a_loss_far_past_1e7_stays_right(rng, xla_or_fused):
+    logits, *targets = draw(rng, 1, 40, 4, 6)
+    logits[..., targets[0][0, 0]] = -1e9
+    close(loss_and_gradient(logits, *targets, implementation=xla_or_fused)[0], oracle.loss(logits, *targets)[0])

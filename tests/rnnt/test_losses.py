@@ -51,6 +51,24 @@ def test_torchaudio_agrees(rng):
     assert_close(loss_and_gradients([logits], *targets, blank=-1), expected, 1e-5)
 
 
+@pytest.mark.parametrize("offset", [2**23, 3e7, -1e8, 3e38])
+def test_an_offset_of_any_size_changes_nothing(rng, xla_or_fused, offset):
+    targets = draw_targets(rng, 3, 20, 5, 4)
+    targets[1][:] = targets[1].clip(1)
+    logits = draw_logits(rng, (3, 20, 6, 4), *targets[1:], scale=4)
+    logits[:, ::2] += offset
+    losses, (gradient,) = loss_and_gradients([logits], *targets, implementation=xla_or_fused)
+    assert_close((losses, gradient), oracle.loss(logits - logits.max(-1, keepdims=True), *targets), 1e-5)
+
+
+def test_a_loss_far_past_1e7_stays_right(rng, xla_or_fused):
+    targets = draw_targets(rng, 1, 20, 5, 4)
+    logits = draw_logits(rng, (1, 20, 6, 4), *targets[1:])
+    logits[..., targets[0][0, 0]] = -1e9
+    losses, _ = loss_and_gradients([logits], *targets, implementation=xla_or_fused)
+    assert_close(losses, oracle.loss(logits, *targets)[0], 1e-5)
+
+
 def test_a_long_row_keeps_its_digits(rng, xla_or_fused):
     """At this scale, the row's log-probability is far below -10,000, where a float32 has three decimals."""
     targets = draw_targets(rng, 1, 2000, 150, 3)

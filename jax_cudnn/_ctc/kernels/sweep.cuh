@@ -19,6 +19,7 @@ struct AllPaths : PathSums {
     Value blank;
   };
 
+  static __device__ float Shift(float peak) { return Log2::Shift(peak); }
   static __device__ Frame OnlyBlank() { return {{kInfinity, 0}, Certain()}; }
   static __device__ Value Emission(float logit, const Frame& frame) { return ExpBelow(logit, frame.peak); }
   static __device__ Frame MakeFrame(float peak, float blank_logit) {
@@ -35,6 +36,7 @@ struct BestPath {
 
   static __device__ Value Never() { return -kInfinity; }
   static __device__ Value Certain() { return 0; }
+  static __device__ float Shift(float) { return 0; }
   static __device__ Frame OnlyBlank() { return {kInfinity, Certain()}; }
   static __device__ Value Emission(float logit, const Frame& frame) { return logit - frame.peak; }
   static __device__ Frame MakeFrame(float peak, float blank_logit) { return {peak, blank_logit - peak}; }
@@ -97,8 +99,14 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
       float own_logits[kChunk];
 #pragma unroll
       for (int k = 0; k < kChunk; ++k) own_logits[k] = next_logits[k];
+      const float shift = Paths::Shift(next_peak);
+      if (kRecord != Record::kPointers && __ballot_sync(kAllLanes, shift != 0)) {  // Rare, so not part of a step.
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k) own_logits[k] -= __shfl_sync(kAllLanes, shift, k);
+      }
       const int t = leg.Frame(chunk * kChunk + lane % kChunk);
-      auto frame = unsigned(t) < leg.frames ? Paths::MakeFrame(next_peak, next_blank) : Paths::OnlyBlank();
+      auto frame = unsigned(t) < leg.frames ? Paths::MakeFrame(next_peak - shift, float(next_blank) - shift)
+                                            : Paths::OnlyBlank();
       if (!leg.reversed && t == leg.middle) frame = Paths::MakeFrame(0, 0);
       if (!leg.reversed && chunk == chunks - 1) own_logits[kChunk - 1] = 0;
       if (lane < kChunk) shared_frames[warp][lane] = frame;

@@ -33,9 +33,13 @@ struct alignas(8) Wide {
   float mantissa, exponent;
 };
 
-// logit * log2(e) in two, with no rounding error of the size of the logit, and no overflow.
+// logit * log2(e) in two, with no overflow. Up to 2^24 there is no rounding error of the size of the logit either.
 struct Log2 {
   float whole, part;
+
+  // What to take off all logits of a softmax first, so that the likely ones are within that range. Where it is not 0,
+  // float32 has only whole numbers, and the differences are exact.
+  static __device__ float Shift(float peak) { return fabsf(peak) < 0x1p23f ? 0 : peak; }
 
   static __device__ Log2 Of(float logit) {
     const float whole = rintf(__fmul_rz(logit, kLog2e));

@@ -51,9 +51,11 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
   if (threadIdx.x > 0) return;
 
   const Normalizer normalizer = sum.ToNormalizer();
+  const float shift = Log2::Shift(sum.peak);
   auto chance = [&](int token) -> Wide {
     if (!(sum.value > 0)) return {sum.value + 1, -kInfinity};
-    const Wide scaled = ExpBelow(logits.template Load<1>(index, token).at[0], Log2::Of(sum.peak));
+    const float logit = logits.template Load<1>(index, token).at[0];
+    const Wide scaled = ExpBelow(logit - shift, Log2::Of(sum.peak - shift));
     return PathSums::Reset({scaled.mantissa / sum.value, scaled.exponent});
   };
   normalizers[batch.Place(node)] = normalizer;
