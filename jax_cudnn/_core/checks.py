@@ -87,6 +87,13 @@ def static_float(operation: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def in_range(operation: str, name: str, value: float, dtype: DTypeLike) -> None:
+    """Checks that a number stays finite in the type in which inputs of `dtype` are summed."""
+    wide = accumulator(dtype)
+    if not abs(value) <= float(np.finfo(wide).max):
+        raise ValueError(f"{operation}: {name} is {value}; expected a finite number within the range of {wide}")
+
+
 def static_bool(operation: str, name: str, value: Any) -> bool:
     """Checks for a Python or NumPy boolean."""
     if not isinstance(value, bool | np.bool_):

@@ -1,12 +1,11 @@
 """The public decoding functions: argument checks, and what all implementations share."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._core import checks, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
@@ -68,11 +67,13 @@ def ctc_beam_search(
         raise ValueError(f"{name}: beam_size is {beam_size}; expected at most {MAX_BEAM_SIZE}")
     if n_best > beam_size:
         raise ValueError(f"{name}: n_best is {n_best}; expected at most beam_size, {beam_size}")
-    weight, bonus = _check_finite("lm_weight", lm_weight), _check_finite("insertion_bonus", insertion_bonus)
+    dtype = checks.promote(logits)
+    weight = _check_finite("lm_weight", lm_weight, dtype)
+    bonus = _check_finite("insertion_bonus", insertion_bonus, dtype)
     _check_model(lm, shape[2])
     if lm is None or weight == 0:
         lm, weight = None, 0.0
-    problem = Problem(shape, checks.promote(logits), blank, bool(time_major), beam_size, n_best, weight, bonus)
+    problem = Problem(shape, dtype, blank, bool(time_major), beam_size, n_best, weight, bonus)
     return _SEARCH(problem, lm, logits, lengths, implementation=implementation)
 
 
@@ -105,9 +106,9 @@ def edit_distance(
     )
 
 
-def _check_finite(option: str, value: Any) -> float:
-    if not math.isfinite(number := checks.static_float("ctc_beam_search", option, value)):
-        raise ValueError(f"ctc_beam_search: {option} is {number}; expected a finite number")
+def _check_finite(option: str, value: object, dtype: DTypeLike) -> float:
+    number = checks.static_float("ctc_beam_search", option, value)
+    checks.in_range("ctc_beam_search", option, number, dtype)
     return number
 
 

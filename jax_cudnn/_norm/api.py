@@ -58,7 +58,7 @@ def divisive_normalization(
     given = {"alpha": alpha, "beta": beta, "k": k}
     x, problem, constants = _check(_DIVISIVE, x, size, given, channels_first, window, renormalize)
     means = None if means is None else _check_means(_DIVISIVE.name, means, x)
-    return _DIVISIVE(problem, x, means, constants, implementation=implementation)
+    return _call(_DIVISIVE, problem, x, means, constants, implementation)
 
 
 def local_response_normalization(
@@ -98,7 +98,7 @@ def local_response_normalization(
       [0.167, 0.143, 0.115, 0.235]
     """
     x, problem, constants = _check(_LOCAL_RESPONSE, x, size, {"alpha": alpha, "beta": beta, "k": k}, channels_first)
-    return _LOCAL_RESPONSE(problem, x, None, constants, implementation=implementation)
+    return _call(_LOCAL_RESPONSE, problem, x, None, constants, implementation)
 
 
 def _check(
@@ -141,6 +141,17 @@ def _check_means(name: str, means: Any, x: Any) -> Any:
     if means.ndim > x.ndim or any(n not in (1, full) for n, full in zip(means.shape[::-1], x.shape[::-1])):
         raise ValueError(f"{name}: means has shape {means.shape}; expected one that broadcasts to x's, {x.shape}")
     return means
+
+
+def _call(
+    operation: Operation, problem: Problem, x: Any, means: Any, constants: Constants, implementation: str | None
+) -> Array:
+    """Holds the constants that are numbers to the type that the arrays give."""
+    dtype = checks.promote(*jax.tree.leaves((x, means, constants)))
+    numbers = {"alpha times a weight of the window": problem.scale, "beta": problem.beta, "k": problem.k}
+    for name, value in numbers.items():
+        checks.in_range(operation.name, name, value, dtype)
+    return operation(problem, x, means, constants, implementation=implementation)
 
 
 def _body(run: Callable[..., Array], problem: Problem, x: Array, means: Array | None, constants: Constants) -> Array:

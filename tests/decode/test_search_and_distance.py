@@ -162,3 +162,17 @@ def test_edit_distance_of_64_bit_tokens():
 def test_bad_sequences(b, options, error, message):
     with pytest.raises(error, match=message):
         jc.edit_distance([[1, 2]], b, **options)
+
+
+@pytest.mark.parametrize("option", ["lm_weight", "insertion_bonus"])
+@pytest.mark.parametrize("value", [1e39, -1e39])
+def test_an_option_must_fit_the_type_of_the_scores(option, value):
+    with pytest.raises(
+        ValueError, match=rf"{option} is -?1e\+39; expected a finite number within the range of float32"
+    ):
+        jc.ctc_beam_search(np.zeros((1, 1, 2), np.float16), **{option: value})
+
+
+def test_float64_takes_a_bonus_past_the_range_of_float32(x64):
+    _, lengths, scores = jc.ctc_beam_search(np.zeros((1, 1, 2)), insertion_bonus=1e39)
+    assert lengths.item() == 1 and scores.item() == pytest.approx(1e39)

@@ -199,6 +199,9 @@ def test_every_run_gives_the_same_bits(implementation, rng):
         ({"alpha": -1e-4}, ValueError, "alpha is -0.0001.*negative"),
         ({"alpha": 0, "k": 0}, ValueError, "both 0"),
         ({"beta": float("nan")}, ValueError, "beta is nan; expected a finite"),
+        ({"alpha": 1e41}, ValueError, "alpha times a weight of the window is .*; expected .* range of float32"),
+        ({"beta": -1e39}, ValueError, r"beta is -1e\+39; expected .* range of float32"),
+        ({"k": 1e39}, ValueError, r"k is 1e\+39; expected .* range of float32"),
         ({"k": "2"}, TypeError, "k is '2'"),
         ({"channels_first": "yes"}, TypeError, "channels_first is 'yes'"),
         ({"implementation": "fast"}, ValueError, "implementation is 'fast'"),
@@ -210,6 +213,11 @@ def test_every_run_gives_the_same_bits(implementation, rng):
 def test_bad_arguments(function, arguments, error, message):
     with pytest.raises(error, match=f"{function.__name__}: .*{message}"):
         function(**{"x": np.ones((1, 4, 3)), **arguments})
+
+
+def test_float64_takes_constants_past_the_range_of_float32(x64):
+    y = jc.divisive_normalization(np.ones((1, 4, 3), np.float32), np.zeros(3), beta=1.0, k=1e39, implementation="xla")
+    np.testing.assert_allclose(y, 1e-39, 1e-12)
 
 
 def test_bad_means():
