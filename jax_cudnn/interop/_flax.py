@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,14 +32,20 @@ def from_flax(params: Any) -> CellWeights:
 
     Args:
       params: A Linen cell's parameters, or an NNX cell or its state, nested or flat; levels with one key, such as
-        ``"params"`` and ``"cell"``, are skipped. Parameters do not show a changed ``gate_fn``, ``activation_fn`` or
-        ``residual``, so only an NNX cell itself is checked for those.
+        ``"params"`` and ``"cell"``, are skipped. Parameters do not show ``gate_fn``, ``activation_fn``, ``residual`` or
+        ``reverse``, so only an NNX module itself is checked for those. It gets a warning if the call must be told of
+        its ``relu`` or ``reverse``.
     """
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(params, nnx.Module):
         for _, node in nnx.iter_graph(params):
             if isinstance(node, nnx.RNNCellBase):
                 _check_options(node)
+            if getattr(node, "activation_fn", None) is jax.nn.relu:
+                warnings.warn("from_flax: this cell uses relu; pass activation='relu' to jax_cudnn.rnn", stacklevel=2)
+            if isinstance(node, nnx.RNN) and node.reverse:
+                order = "" if node.keep_order else ", and reverse each row's real outputs, as it has keep_order=False"
+                warnings.warn(f"from_flax: this RNN has reverse=True; pass that to the call too{order}", stacklevel=2)
         params = nnx.state(params, nnx.Param)
     elif nnx and isinstance(params, nnx.FlatState):
         params = dict(params)

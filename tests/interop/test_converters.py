@@ -155,6 +155,24 @@ def test_from_flax_keeps_leading_axes(name, leading):
     assert_close(interop.to_params([cell]), to_params(cell), 0)
 
 
+@pytest.mark.parametrize(
+    "of_cell, of_layer, message, options",
+    [
+        ({"activation_fn": nnx.relu}, {}, "pass activation='relu'", {"activation": "relu"}),
+        ({}, {"reverse": True, "keep_order": True}, "reverse=True; pass that to the call too$", {"reverse": True}),
+        ({}, {"reverse": True}, "reverse each row's real outputs", {"reverse": True}),
+    ],
+    ids=["relu", "reverse", "reversed outputs"],
+)
+def test_from_flax_warns_of_what_the_call_must_be_told(of_cell, of_layer, message, options):
+    model = nnx.RNN(nnx.SimpleCell(3, 5, **of_cell, rngs=nnx.Rngs(0)), **of_layer)
+    with pytest.warns(UserWarning, match=message) as caught:
+        cell = interop.from_flax(model)
+    assert [w.filename for w in caught if "from_flax" in str(w.message)] == [__file__]
+    y = jc.rnn(X, [cell], **options)[0]
+    assert_close(y[:, ::-1] if model.reverse and not model.keep_order else y, model(X), 1e-5)
+
+
 def test_from_flax_reads_a_stack_of_nnx_cells():
     cells = nnx.vmap(lambda key: nnx.GRUCell(3, 5, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
     expected = nnx.jit(nnx.vmap(lambda cell: cell(jnp.ones((2, 5)), X[:, 0])[0]))(cells)
