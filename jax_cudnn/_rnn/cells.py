@@ -43,7 +43,9 @@ class Cell:
 
 def clamp(c: Array, bound: float | None) -> Array:
     """Applies `cell_clip`. Unlike `jnp.clip`, it passes the whole gradient at the bound."""
-    return c if bound is None else jnp.where(c > bound, bound, jnp.where(c < -bound, -bound, c))
+    if bound is None or bound > float(jnp.finfo(c.dtype).max):
+        return c
+    return jnp.where(c > bound, bound, jnp.where(c < -bound, -bound, c))
 
 
 def _lstm(gates: Sequence[Array], state: State, bound: float | None) -> State:

@@ -165,6 +165,22 @@ def test_an_infinity_only_saturates_the_gates(cell, hidden, where, route):
     assert_close(actual, expected, tolerance())
 
 
+def test_an_infinite_relu_spoils_only_the_rest_of_its_row(xla_or_fused):
+    weights = [jc.CellWeights(np.ones((5, 1), np.float32), np.full((5, 5), 0.25, np.float32))]
+    x = np.float32([[1, np.inf, 1], [1, 1, 1]])[..., None]
+    y = np.asarray(jc.rnn(x, weights, activation="relu", precision="highest", implementation=xla_or_fused)[0])
+    np.testing.assert_allclose(y[0, :2, 0], [1, np.inf], 1e-6)
+    np.testing.assert_allclose(y[1, :, 0], [1, 2.25, 3.8125], 1e-6)
+    assert not np.isfinite(y[0, 2]).any()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_clip_past_the_range_of_float32_clips_nothing(xla_or_fused):
+    (x, weights, *_), _ = Case(steps=3, hidden=8).data()
+    run = partial(jc.lstm, x, weights, precision="highest", implementation=xla_or_fused)
+    assert_close(run(cell_clip=1e39), run(), 1e-5)
+
+
 def test_weights_restored_without_a_target(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     serialization = pytest.importorskip("flax.serialization")
