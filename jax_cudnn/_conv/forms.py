@@ -28,7 +28,7 @@ from jax_cudnn._core import checks
 AddAt = Callable[[Array, Array, Sequence[Array]], Array]  # (total, update, start) -> total
 
 
-def dilated(problem: Problem, dy: Array, kernel: Array) -> Array:
+def dilated(problem: Problem, dy: Array, kernel: Array, swap: bool = False) -> Array:
     """The definition: spread `dy` out by the stride, and slide the reversed kernel over it."""
     axes, rank = problem.axes, len(problem.axes)
     if problem.groups > 1:  # [*window, C/groups, K] becomes [*window, C, K/groups].
@@ -40,16 +40,21 @@ def dilated(problem: Problem, dy: Array, kernel: Array) -> Array:
     crops = [(within(axis.low, axis), within(axis.high, axis)) for axis in axes]
     dx = lax.conv_general_dilated(
         dy,
-        jnp.flip(kernel, range(rank)),
+        jnp.flip(kernel.mT if swap else kernel, range(rank)),
         window_strides=(1,) * rank,
         padding=[(axis.reach - 1 - low, axis.reach - 1 - high) for axis, (low, high) in zip(axes, crops)],
         lhs_dilation=[axis.stride for axis in axes],
         rhs_dilation=[axis.dilation for axis in axes],
-        dimension_numbers=(f"N{spatial}C", f"{spatial}OI", f"N{spatial}C"),
+        dimension_numbers=(f"N{spatial}C", spatial + ("IO" if swap else "OI"), f"N{spatial}C"),
         feature_group_count=problem.groups,
         precision=problem.precision,
     )
     return pad(dx, [(low - axis.low, high - axis.high) for axis, (low, high) in zip(axes, crops)])
+
+
+def swapped(problem: Problem, dy: Array, kernel: Array) -> Array:
+    """The definition with the kernel's features before its channels. Inside a loop, a CPU is fast only that way."""
+    return dilated(problem, dy, kernel, swap=True)
 
 
 def zero_padded(problem: Problem, dy: Array, kernel: Array) -> Array:
@@ -74,7 +79,7 @@ def subpixel(problem: Problem, dy: Array, kernel: Array) -> Array:
     axes = tuple(Axis(_cells(axis), axis.out, axis.taps, 1, axis.dilation, 0) for axis in problem.axes)
     over_cells = dataclasses.replace(problem, axes=axes, channels=problem.columns)
     kernel = _by_cell(problem, kernel).reshape(*over_cells.window, problem.columns, problem.features)
-    return _from_cells(problem, dilated(over_cells, dy, kernel))
+    return _from_cells(problem, swapped(over_cells, dy, kernel))
 
 
 def gathered(problem: Problem, dy: Array, kernel: Array) -> Array:

@@ -67,7 +67,7 @@ def _form_of_result(problem: Problem) -> Form:
         return forms.overlap_add
     suits_cells = forms.fills_cells(problem) and problem.columns > 16
     if _has_fast_convolution(problem) and problem.phases <= (1 if suits_cells else 4):
-        return forms.dilated
+        return forms.swapped
     # Each step of the loop makes a pass over the result, which a long sum over features hides.
     has_long_sums = problem.features >= (256 if _has_fast_convolution(problem) else problem.columns)
     return forms.overlap_add if has_long_sums or not forms.fills_cells(problem) else forms.subpixel

@@ -1,5 +1,6 @@
 """The forms that "xla" chooses among: each against the oracle, and what each platform gets."""
 
+import re
 from functools import partial
 from unittest import mock
 
@@ -19,8 +20,8 @@ from support.stand_in import quick_compiles
 
 # The form of the result on a CPU; then window, strides, dilation, channels, features, groups and dtype.
 LAYERS = {
-    "no_stride": (forms.dilated, (3, 2), (1, 1), (2, 1), 5, 4, 1, "float32"),
-    "few_channels": (forms.dilated, (7,), (2,), (1,), 3, 9, 1, "bfloat16"),
+    "no_stride": (forms.swapped, (3, 2), (1, 1), (2, 1), 5, 4, 1, "float32"),
+    "few_channels": (forms.swapped, (7,), (2,), (1,), 3, 9, 1, "bfloat16"),
     "dense": (forms.subpixel, (4, 6), (2, 3), (1, 1), 5, 4, 1, "float16"),
     "dense_3d": (forms.subpixel, (4, 2, 2), (2, 1, 2), (1, 2, 1), 3, 2, 1, "float32"),
     "depthwise": (forms.gathered, (16, 16), (8, 8), (1, 1), 3, 3, 3, "bfloat16"),
@@ -58,6 +59,16 @@ def test_each_form_matches_the_oracle(name, rng):
     with mock.patch.object(xla, "run", wraps=xla.run) as run:
         check_layer(rng, *layer)
     assert run.call_args_list[0].args[0].result is form
+
+
+@pytest.mark.parametrize("name", ["no_stride", "dense"])
+def test_a_cpu_keeps_its_fast_convolution_inside_a_loop(name):
+    _, window, strides, dilation, channels, features, *_ = LAYERS[name]
+    fn = partial(jc.conv_transpose, strides=strides, dilation=dilation, implementation="xla")
+    arrays = np.zeros((3, 2, 8, 8, features), np.float32), np.zeros((*window, channels, features), np.float32)
+    looped = jax.jit(lambda xs, kernel: jax.lax.map(lambda x: fn(x, kernel), xs))
+    text = looped.lower(*jax.device_put(arrays, jax.devices("cpu")[0])).compile().as_text()
+    assert re.findall(r"dim_labels=([\w>-]+)", text) == ["b01f_01io->b01f"]
 
 
 @pytest.mark.parametrize("out", [1, 3])
