@@ -8,7 +8,7 @@ A *cell* is one stride of `x` on every axis, and a *phase* is a place in a cell.
     dy[1]         | a b | c d |
     dy[2]               | a b | c d |
 
-Every form takes `dy` as `[N, *out, K]` and the kernel as `[*window, C/groups, K]`.
+Every form but `channels_first` takes `dy` as `[N, *out, K]` and the kernel as `[*window, C/groups, K]`.
 """
 
 import dataclasses
@@ -111,14 +111,7 @@ def add_padded(total: Array, update: Array, start: Sequence[Array]) -> Array:
 
 def overlap_add(problem: Problem, dy: Array, kernel: Array, add: AddAt = add_in_place) -> Array:
     """A loop over the window that multiplies `dy` by one cell of the kernel, or one tap, and adds that in its place."""
-    is_real = None
-    if _goes_by_cell(problem):
-        offsets, pieces = _cell_offsets(problem), _by_cell(problem, kernel)
-        phases, is_real = np.zeros(len(offsets), int), None if fills_cells(problem) else _is_real(problem)
-    else:
-        strides = [axis.stride for axis in problem.axes]
-        offsets, places = np.divmod(_grid(problem.window) * [axis.dilation for axis in problem.axes], strides)
-        phases, pieces = np.ravel_multi_index(tuple(places.T), strides), kernel.reshape(-1, 1, *kernel.shape[-2:])
+    offsets, phases, pieces, is_real = _pieces(problem, kernel)
     starts = np.column_stack([0 * phases, offsets, phases, 0 * phases]).astype(np.int32)
 
     def step(total: Array, now: tuple[Any, Array, Any]) -> tuple[Array, None]:
@@ -136,9 +129,50 @@ def overlap_add(problem: Problem, dy: Array, kernel: Array, add: AddAt = add_in_
     return _from_cells(problem, total.astype(dy.dtype))
 
 
+def by_example(problem: Problem, dy: Array, kernel: Array) -> Array:
+    """`overlap_add` an example at a time, so that its cells are still in the cache when they are laid out."""
+    return lax.map(lambda example: overlap_add(problem, example[None], kernel)[0], dy)
+
+
+def channels_first(problem: Problem, dy: Array, kernel: Array) -> Array:
+    """`by_example` for one group with channels first, where neither it nor its gradients transpose the data."""
+    wide = checks.accumulator(dy.dtype)  # Widened outside the loops, so that the gradients are summed in it too.
+    offsets, phases, pieces, is_real = _pieces(problem, jnp.moveaxis(kernel.astype(wide), (0, 1), (-1, -2)))
+    starts = np.column_stack([phases, 0 * phases, offsets]).astype(np.int32)
+
+    def example(dy: Array) -> Array:
+        def step(total: Array, now: tuple[Any, Array, Any]) -> tuple[Array, None]:
+            start, piece, is_real = now
+            product = jnp.matmul(piece.reshape(-1, problem.features), dy, precision=problem.precision)
+            product = product.reshape(-1, problem.channels, *problem.out)
+            if is_real is not None:
+                product = jnp.where(lax.expand_dims(is_real, range(1, product.ndim)), product, 0)
+            return add_padded(total, product, list(start)), None
+
+        zeros = jnp.zeros((problem.phases, problem.channels, *map(_cells, problem.axes)), wide)
+        total, _ = lax.scan(step, zeros, (starts, pieces, is_real))
+        # The channels stand for a batch of examples with one each.
+        return _from_cells(dataclasses.replace(problem, channels=1), jnp.moveaxis(total, 0, -1))[..., 0]
+
+    return lax.map(example, lax.collapse(dy.astype(wide), 2)).astype(dy.dtype)
+
+
+def _pieces(problem: Problem, kernel: Array) -> tuple[np.ndarray, np.ndarray, Array, np.ndarray | None]:
+    """Cuts the kernel into cells or taps. Returns their offsets in cells, first phases, weights and `_is_real`."""
+    is_real = None
+    if _goes_by_cell(problem):
+        offsets, pieces = _cell_offsets(problem), _by_cell(problem, kernel)
+        phases, is_real = np.zeros(len(offsets), int), None if fills_cells(problem) else _is_real(problem)
+    else:
+        strides = [axis.stride for axis in problem.axes]
+        offsets, places = np.divmod(_grid(problem.window) * [axis.dilation for axis in problem.axes], strides)
+        phases, pieces = np.ravel_multi_index(tuple(places.T), strides), kernel.reshape(-1, 1, *kernel.shape[-2:])
+    return offsets, phases, pieces, is_real
+
+
 def _goes_by_cell(problem: Problem) -> bool:
     """Cells make fewer and wider products than taps. To fill them with zeros pays only where a tap's are narrow."""
-    is_narrow = problem.channels < 64 * problem.groups
+    is_narrow = problem.channels < (8 if problem.channels_first else 64) * problem.groups
     return not problem.is_depthwise and (fills_cells(problem) or (is_narrow and covers_cells(problem)))
 
 

@@ -21,6 +21,7 @@ from jax_cudnn._core import checks
 
 Form = Callable[[Problem, Array, Array], Array]
 _MOST_GATHERED_CELLS = 49
+_LEAST_PLACES_OF_EXAMPLE = 256  # Of `y`. Fewer do not repay a pass over the kernel for each example.
 
 
 class Choice(NamedTuple):
@@ -31,11 +32,21 @@ class Choice(NamedTuple):
     in_kernel: Form
 
 
-@transposing((DATA, KERNEL), DATA)
 def data_grad(problem: Problem, dy: Array, kernel: Array) -> Array:
+    transposed = partial(_channels_last, problem)
+    if problem.channels_first and _suits_loop_over_batch(problem, dy, kernel):
+        return lax.platform_dependent(dy, kernel, cpu=partial(forms.channels_first, problem), default=transposed)
+    return transposed(dy, kernel)
+
+
+@transposing((DATA, KERNEL), DATA)
+def _channels_last(problem: Problem, dy: Array, kernel: Array) -> Array:
     if any(map(jax.export.is_symbolic_dim, kernel.shape)):
         return forms.dilated(problem, dy, kernel)
-    on_cpu = partial(run, choose_for_cpu(problem), problem)
+    choice = choose_for_cpu(problem)
+    if _is_product_and_shuffle(problem) and _suits_loop_over_batch(problem, dy, kernel):
+        choice = choice._replace(result=forms.by_example)
+    on_cpu = partial(run, choice, problem)
     if problem.groups > 1 and _may_be_partitioned(dy):
         return on_cpu(dy, kernel)  # XLA gathers a sharded batch for any grouped convolution, and this has none.
     branches = {"cpu": on_cpu}
@@ -48,6 +59,20 @@ def data_grad(problem: Problem, dy: Array, kernel: Array) -> Array:
 def _may_be_partitioned(array: Array) -> bool:
     mesh = jax.typeof(array).sharding.mesh
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes) > 1
+
+
+def _suits_loop_over_batch(problem: Problem, dy: Array, kernel: Array) -> bool:
+    if problem.groups > 1 or any(map(jax.export.is_symbolic_dim, (*kernel.shape, *problem.out, *problem.size))):
+        return False
+    # The loop would gather a sharded batch. Only the count of devices rules one out, as types miss `in_shardings`.
+    is_whole = jax.device_count() == 1 and jax.typeof(dy).sharding.mesh.empty
+    return is_whole and math.prod(problem.out) >= _LEAST_PLACES_OF_EXAMPLE
+
+
+def _is_product_and_shuffle(problem: Problem) -> bool:
+    """Whether the window is one cell, whose phases lie apart in the result."""
+    is_cell = all(axis.window == axis.reach == axis.stride for axis in problem.axes)
+    return is_cell and problem.phases > problem.axes[-1].stride
 
 
 def choose_for_cpu(problem: Problem) -> Choice:
