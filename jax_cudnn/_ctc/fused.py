@@ -12,6 +12,7 @@ from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._ctc import xla
 from jax_cudnn._ctc.plan import Plan
 from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._cuda.frames import strides, swap_if
 from jax_cudnn._cuda.softmax import MAX_VOCABULARY
 from jax_cudnn._cuda.wavefront import MAX_STEPS
 
@@ -55,18 +56,14 @@ def _plan(logits: Array | ShapeDtypeStruct, targets: Targets, legs: int) -> Plan
     return Plan(rows, frames, vocabulary, targets.labels.shape[1], logits.dtype, legs)
 
 
-def _swap_if_time_major(problem: Problem, array: Array) -> Array:
-    """XLA cancels this against the swap that put the batch first, so the kernels work in the caller's memory."""
-    return array.swapaxes(0, 1) if problem.time_major else array
-
-
 def _batch(problem: Problem, plan: Plan, logits: Array, targets: Targets) -> dict[str, Any]:
     """The first parameter of every kernel."""
+    row_stride, frame_stride = strides(problem.time_major, logits.shape)
     return {
-        "logits": _swap_if_time_major(problem, logits),
+        "logits": swap_if(problem.time_major, logits),
         **targets._asdict(),
-        "row_stride": np.int64(plan.vocabulary * (1 if problem.time_major else plan.frames)),
-        "frame_stride": plan.vocabulary * (plan.rows if problem.time_major else 1),
+        "row_stride": row_stride,
+        "frame_stride": frame_stride,
         "rows": plan.rows,
         "max_frames": plan.frames,
         "vocabulary": plan.vocabulary,
@@ -112,9 +109,9 @@ def _backward(
 ) -> tuple[None, Array]:
     plan = _plan(logits, targets, legs=2)
     batch = _batch(problem, plan, logits, targets)
-    gradient = cuda.Output(batch["logits"].shape, logits.dtype)
+    gradient = cuda.Output.like(batch["logits"])
     out = cuda.launch(*plan.gradient(), batch, {**saved._asdict(), "cotangents": cotangents, "gradient": gradient})
-    return None, _swap_if_time_major(problem, out[gradient])
+    return None, swap_if(problem.time_major, out[gradient])
 
 
 def _align_shapes(problem: Problem, weights: None, rows: Any) -> Results:

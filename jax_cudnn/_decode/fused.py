@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._cuda.frames import strides, swap_if
 from jax_cudnn._cuda.softmax import Softmax
 from jax_cudnn._decode import xla
 from jax_cudnn._decode.ngram import NGramModel
@@ -52,11 +53,12 @@ def _launch(problem: Problem, model: NGramModel | None, rows: tuple[Array, Array
     logits, lengths = rows
     count, (frames, vocabulary), ctype = lengths.size, logits.shape[-2:], cuda.ctype(logits.dtype)
     logits = logits.reshape(count, frames, vocabulary)
+    row_stride, frame_stride = strides(problem.time_major, logits.shape)
     batch = {
-        "logits": logits.swapaxes(0, 1) if problem.time_major else logits,  # XLA cancels this against the first swap.
+        "logits": swap_if(problem.time_major, logits),
         "lengths": lengths,
-        "row_stride": np.int64(vocabulary * (1 if problem.time_major else frames)),
-        "frame_stride": np.int64(vocabulary * (count if problem.time_major else 1)),
+        "row_stride": row_stride,
+        "frame_stride": np.int64(frame_stride),
         "rows": count,
         "max_frames": frames,
         "vocabulary": vocabulary,

@@ -53,7 +53,7 @@ def _plan(problem: Problem, x: Array, table: Array | None) -> tiled.Plan | by_ax
 
 def _forward(problem: Problem, constants: Constants, inputs: Inputs, indices: None, save: bool) -> tuple[Any, Any]:
     (x, means), table = _as_one_batch(problem, inputs), _table(problem, constants)
-    io = Forward(x, means, y=Output(x.shape, x.dtype), squares=sums_like(x) if save else None)
+    io = Forward(x, means, y=Output.like(x), squares=sums_like(x) if save else None)
     written = _plan(problem, x, table).forward(formulas(problem, x, table), io)
     return written[io.y], written[io.squares]
 
@@ -61,7 +61,7 @@ def _forward(problem: Problem, constants: Constants, inputs: Inputs, indices: No
 def _backward(problem: Problem, constants: Constants, inputs: Inputs, indices: None, squares: Array, dy: Array) -> Any:
     (x, means), table = _as_one_batch(problem, inputs), _table(problem, constants)
     plan = _plan(problem, x, table)
-    io = Backward(x, means, squares, dy, Output(x.shape, x.dtype), None if means is None else Output(x.shape, x.dtype))
+    io = Backward(x, means, squares, dy, Output.like(x), None if means is None else Output.like(x))
     if table is not None:
         shape = plan.term_shape(x.shape)
         io = io._replace(terms=Output((3, *shape), table.dtype), term_count=np.int64(math.prod(shape)))

@@ -32,11 +32,7 @@ class Inputs(NamedTuple):
 
 
 def _declines(problem: Problem) -> str | None:
-    if problem.steps > MAX_STEPS:
-        return f"it takes at most {MAX_STEPS} steps, not {problem.steps}"
-    if problem.batch > MAX_ROWS:
-        return f"it takes at most {MAX_ROWS} rows, not {problem.batch}"
-    return None
+    return cuda.why_too_large({"steps": (problem.steps, MAX_STEPS), "rows": (problem.batch, MAX_ROWS)})
 
 
 def _takes(problem: Problem, groups: int, rows: int) -> bool:
@@ -102,10 +98,6 @@ def _shapes(problem: Problem, weights: Any, inputs: Inputs, indices: Any) -> tup
     return (y, (last,) * len(inputs.state)), (inputs.offsets[0], carries if problem.cell.is_gated else None)
 
 
-def _like(array: Any, over: Array | None = None) -> Any:
-    return None if array is None else cuda.Output(array.shape, array.dtype, over)
-
-
 def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: State, **sequences: Any) -> Arrays:
     (lengths, clear), (h, c, *_) = indices, (*state, None)
     arrays = Arrays(
@@ -117,8 +109,8 @@ def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: Stat
         **sequences,
         h0=h,
         c0=c,
-        h1=_like(h),
-        c1=_like(c),
+        h1=cuda.Output.like(h),
+        c1=None if c is None else cuda.Output.like(c),
     )
     return choice.best(sweep).launch(arrays, Origins(x, weights))
 
@@ -136,10 +128,10 @@ def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: An
         indices,
         projection.unprojected(weights, state),
         input=shares,
-        output=_like(y),
+        output=cuda.Output.like(y),
         of_h=None,
-        slopes=_like(slopes, over=shares) if save else None,
-        carries=_like(carries) if save else None,
+        slopes=cuda.Output.like(slopes, over=shares) if save else None,
+        carries=cuda.Output.like(carries) if save and problem.cell.is_gated else None,
     )
     return (done.output, (done.h1, done.c1)[: len(state)]), (done.slopes, done.carries)
 
@@ -153,8 +145,8 @@ def _backward(problem: Problem, weights: Any, inputs: Inputs, indices: Any, resi
         indices,
         d_state,
         input=dy,
-        output=_like(slopes, over=slopes),
-        of_h=_like(slopes) if problem.cell.splits_last_gate else None,
+        output=cuda.Output.like(slopes, over=slopes),
+        of_h=cuda.Output.like(slopes) if problem.cell.splits_last_gate else None,
         slopes=slopes,
         carries=carries,
     )

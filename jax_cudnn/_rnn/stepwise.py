@@ -127,8 +127,8 @@ class Plan:
         read = ["input", "carries"] if sweep.backward else [] if sweep.trains else ["input"]
         given = {name: getattr(arrays, name) for name in ("lengths", "clear", "b_ih", "b_hh", *read)}
         given, written, turn, sums = lax.optimization_barrier((given, carry.written, turn, sums))
-        outputs = {name: cuda.Output(a.shape, a.dtype, over=a) for name, a in written.items()}
-        factors = cuda.Output(carry.factors.shape, carry.factors.dtype)
+        outputs = {name: cuda.Output.like(a, over=a) for name, a in written.items()}
+        factors = cuda.Output.like(carry.factors)
         # What a result overwrites is read from that result.
         places: dict[str, Any] = given | outputs | {"w_hh": None, "h0": outputs["h1"], "c0": outputs.get("c1")}
         if sweep.backward:

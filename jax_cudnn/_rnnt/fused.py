@@ -1,7 +1,5 @@
 """`rnnt_loss` through our own kernels."""
 
-import math
-
 from jax import Array
 
 from jax_cudnn import _cuda as cuda
@@ -14,8 +12,8 @@ from jax_cudnn._rnnt.problem import Problem
 
 
 def _given(logits: Array) -> Logits:
-    fields = {"nodes": {"size": math.prod(logits.shape[:-1])}, "values": logits, "vocabulary": logits.shape[-1]}
-    return Logits(f"rnnt::GivenLogits<{cuda.ctype(logits.dtype)}>", fields, logits.shape, logits.dtype)
+    given = Logits(f"rnnt::GivenLogits<{cuda.ctype(logits.dtype)}>", {}, logits.shape, logits.dtype)
+    return given._replace(fields={"nodes": {"size": given.nodes}, "values": logits, "vocabulary": logits.shape[-1]})
 
 
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Saved]:

@@ -40,7 +40,7 @@ def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> 
     chosen = plan.best(problem.program, groups, batch, problem.length, cuda.target())
     blocks, teams = chosen.team.blocks, chosen.teams(groups, batch)
     grid = team.grid(chosen.team.link, blocks, teams, chosen.resident_teams, chosen.shared_bytes)
-    finals = [cuda.Output(init.shape, init.dtype) for init in operands.inits]
+    finals = [cuda.Output.like(init) for init in operands.inits]
     # The kernel has time first. With one axis of rows, XLA cancels these swaps against those that put the rows first.
     outputs = problem.program.outputs
     stored = [cuda.Output((out.steps(problem.length), groups * batch, out.size), out.dtype) for out in outputs]

@@ -17,4 +17,9 @@ __device__ inline int SumOverWarp(int value) {
 #endif
 }
 
+__device__ inline float MaxOverWarp(float value) {
+  for (int distance = 16; distance; distance /= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
 }  // namespace jax_cudnn

@@ -28,11 +28,6 @@ struct Frame {
   float runner_up, blank;  // Log-probabilities.
 };
 
-__device__ inline float MaxOverWarp(float value) {
-  for (int distance = 16; distance; distance /= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
-}
-
 template <typename Logit, int kSize>
 __global__ void __launch_bounds__(kSoftmaxThreads) Frames(Batch batch, Frame* frames) {
   const unsigned frame = blockIdx.x * blockDim.y + threadIdx.y, row = frame / batch.max_frames;

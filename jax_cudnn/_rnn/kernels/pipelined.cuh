@@ -12,6 +12,7 @@
 
 #include "_cuda/kernels/hopper.cuh"
 #include "_cuda/kernels/team.cuh"
+#include "_cuda/kernels/warp.cuh"
 #include "_rnn/kernels/transfer.cuh"
 
 namespace jax_cudnn::rnn {
@@ -76,7 +77,7 @@ struct Pipelined {
   }
 
   __device__ static void Run(const Sweep& sweep, const Streams& streams, Memory& memory) {
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const int warp = WarpIndex();
     const bool copies = warp >= 4 * kGroups;
     const int group = copies ? warp % kGroups : warp / 4, in_wave = blockIdx.y * kGroups + group;
     const TeamRows<kGroups * kRows> team(streams.first_team, sweep.batch);
