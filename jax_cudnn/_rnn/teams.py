@@ -40,7 +40,7 @@ _HEAVY_WEIGHT_BYTES = 128 * 1024  # From these on, half a tile of rows saves eno
 _SET_UP, _PER_WEIGHT_BYTE, _PER_SPLIT_WEIGHT_BYTE, _PER_SHARED_BYTE = 5, 2.2e-6, 1.1e-5, 5e-6
 _CLUSTER = _Link(latency=0.3, per_block=0.008, per_byte=(2.7e-5, 1e-5))
 _GRID = _Link(latency=0.88, per_block=0.005, per_byte=(1.4e-5, 2.6e-5))
-_PER_DOUBLE_CELL, _COUNTER = (6.5e-3, 2e-3), 0.9  # What float64 adds: slow arithmetic, and no polling.
+_PER_DOUBLE_ITEM, _COUNTER = (6.5e-3, 2e-3), 0.9  # What float64 adds: slow arithmetic, and no polling.
 _SHARED_STEP = 0.8  # Of its time alone, where blocks on one multiprocessor hide each other's latency.
 _RESERVED_BYTES, _ALLOCATION_BYTES = 1024, 128  # The driver adds to a block's shared memory, and rounds it up.
 
@@ -63,7 +63,7 @@ class Team(NamedTuple):
         return 32 * self.warps
 
     @property
-    def cells(self) -> int:
+    def items(self) -> int:
         return self.units * self.rows
 
     @property
@@ -97,7 +97,7 @@ class Plan:
     def message_bytes(self) -> int:
         """That a block receives: all of h, or the terms of its own units' dh."""
         sweep = self.sweep
-        return self.team.blocks * self.team.cells * (sweep.sum_bytes if sweep.backward else sweep.element_bytes)
+        return self.team.blocks * self.team.items * (sweep.sum_bytes if sweep.backward else sweep.element_bytes)
 
     @property
     def shared_bytes(self) -> int:
@@ -109,7 +109,7 @@ class Plan:
         else:
             inbox = max(round_up(self.message_bytes, tile_bytes), team.slices * team.chunks * tile_bytes)
             sums = team.slices * team.rows * (team.units + 1) * _PLACES * sweep.sum_bytes
-            own = buffers * inbox + sums + team.cells * sweep.element_bytes
+            own = buffers * inbox + sums + team.items * sweep.element_bytes
         return own + sweep.staging_bytes(team.rows, team.units, team.ahead) + team.shared_weight_bytes
 
     @property
@@ -145,7 +145,7 @@ class Plan:
         per_weight_byte = _PER_SPLIT_WEIGHT_BYTE if sweep.is_split else _PER_WEIGHT_BYTE
         work = per_weight_byte * shape.weight_bytes + _PER_SHARED_BYTE * shape.shared_weight_bytes
         work += link.per_block * shape.blocks + link.per_byte[sweep.backward] * self.message_bytes
-        work += sweep.is_double * (_PER_DOUBLE_CELL[sweep.backward] * shape.cells + _COUNTER * (not shape.is_cluster))
+        work += sweep.is_double * (_PER_DOUBLE_ITEM[sweep.backward] * shape.items + _COUNTER * (not shape.is_cluster))
         waves: float
         if shape.is_cluster:
             shares = self.resident_blocks > self.gpu.multiprocessors

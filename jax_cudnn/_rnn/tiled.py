@@ -138,13 +138,13 @@ class Plan:
     def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
         zeros = lambda size: cuda.Output((self.grid.wave, size), np.uint8, zeroed=True) if size else None
         streamed = self.grid.wave, self.tiling.blocks, self.tiling.streamed, _BLOCK_FRAGMENT_BYTES
-        mail = {
+        workspace = {
             "first_team": cuda.WAVE_START,
             "factors": zeros(FACTOR_BUFFERS * self.factor_bytes),
             "terms": zeros(TERM_BUFFERS * self.term_bytes),
             "weights": cuda.Output(streamed, np.uint8) if self.tiling.streamed else None,
         }
-        return arrays.with_results(self.sweep.launch("tiled.cuh", self.kernel, self.grid, arrays, mail))
+        return arrays.with_results(self.sweep.launch("tiled.cuh", self.kernel, self.grid, arrays, workspace))
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:

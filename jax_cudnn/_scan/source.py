@@ -76,7 +76,7 @@ class _Writer:
             f"static_assert(sizeof(Memory) == {plan.shared_bytes});",
             f"static constexpr int kArrays = {sum(map(len, self.slots.values()))};",
             "__device__ static void Run(const Sizes& sizes, void* const (&arrays)[kArrays], Memory& memory) {",
-            "const Cell<S> cell(sizes);",
+            "const WorkItem<S> item(sizes);",
             *self.units.declarations,
             *body,
             "}};}",
@@ -86,15 +86,15 @@ class _Writer:
     def _before(self) -> Iterator[str]:
         yield "auto fetch = [&](int n) { if (n < sizes.steps) {"
         for number, node in enumerate(self.streams):
-            array, index = self._array(Stream, node.array), self._element(node, "cell.Line(n)")
-            yield f"memory.ring.Fetch<{_stored(node.dtype)}>(cell, n, {number}, {array}, {index});"
+            array, index = self._array(Stream, node.array), self._element(node, "item.Line(n)")
+            yield f"memory.ring.Fetch<{_stored(node.dtype)}>(item, n, {number}, {array}, {index});"
         yield "} memory.ring.Commit(); };"
         yield f"for (int n = 0; n < {self.plan.ahead}; ++n) fetch(n);"
         for node in self.program.of_kind(Constant):
             yield self._define(node, self.units.flag(node.value) if node.value.ndim else _literal(node.value))
         for node in self.program.of_kind(Carry | Fixed):
             load = (
-                f"Load<{_stored(node.dtype)}>({self._array(type(node), node.array)}, {self._element(node, 'cell.row')})"
+                f"Load<{_stored(node.dtype)}>({self._array(type(node), node.array)}, {self._element(node, 'item.row')})"
             )
             yield f"{_held(node.dtype)} {self.names[node]} = {load};"
         for number, (stage, name) in enumerate(self.stages.items()):
@@ -102,7 +102,7 @@ class _Writer:
             arguments = [
                 f"memory.{name}",
                 f"Mailboxes({counters}, {messages})",
-                *(["cell", *weights] if weights else []),
+                *(["item", *weights] if weights else []),
             ]
             yield f"const Stage{number} {name}({', '.join(arguments)});"
         yield "memory.ring.Await();"
@@ -137,10 +137,10 @@ class _Writer:
 
     def _after(self) -> Iterator[str]:
         yield from ["{", *self._last_outputs("sizes.steps - 1"), "}"] if self.levels else ()
-        yield "if (cell.is_real_row) {"
-        yield from (self._output(store, "cell.row", f"total{number}") for number, store in self.totals.items())
+        yield "if (item.is_real_row) {"
+        yield from (self._output(store, "item.row", f"total{number}") for number, store in self.totals.items())
         for node in self.program.updates:
-            array, index = self._array("final", node.array), self._element(node, "cell.row")
+            array, index = self._array("final", node.array), self._element(node, "item.row")
             yield self._store(node.index, node.dtype, array, index, self.names[node])
         yield "}"
 
@@ -181,14 +181,14 @@ class _Writer:
         if isinstance(stage, Multiplication):
             pairs = zip(stage.nodes[0].heads, stage.factors)
             factors = [f"{self.units.flag(heads >= 0)} ? {self.names[node]} : 0.f" for heads, node in pairs]
-            yield f"{name}.Put(cell, n, {{{', '.join(factors)}}});"
+            yield f"{name}.Put(item, n, {{{', '.join(factors)}}});"
             return
         assert isinstance(stage, Share)
         for slot in {slot.first: slot for slot in stage.slots.values()}.values():
             word, nothing = _word(slot.operand.dtype), _identity(slot.combine, slot.operand.dtype)
             value = f"{self.units.flag(slot.segments >= 0)} ? {self.names[slot.operand]} : {nothing}"
             combine = f"[]({word} a, {word} b) {{ return {_combined(slot.combine, ['a', 'b'])}; }}"
-            yield f"{name}.Put<{word}, {slot.lanes}, {slot.stride}>(cell, n, {slot.first}, {value}, {combine});"
+            yield f"{name}.Put<{word}, {slot.lanes}, {slot.stride}>(item, n, {slot.first}, {value}, {combine});"
 
     def _get(self, stage: Stage) -> Iterator[str]:
         name = self.stages[stage]
@@ -198,12 +198,12 @@ class _Writer:
             )
             return
         turn = self.units.number(stage.pass_of_units()) if isinstance(stage, GatherProduct) else 0
-        yield f"float {name}_results[{len(stage.nodes)}]; {name}.Get(cell, n, {name}_results, {turn});"
+        yield f"float {name}_results[{len(stage.nodes)}]; {name}.Get(item, n, {name}_results, {turn});"
         yield from (self._define(node, f"{name}_results[{number}]") for number, node in enumerate(stage.nodes))
 
     def _terms(self, stage: Share, node: Reduce) -> Iterator[str]:
         slot = stage.slots[node]
-        row = f"cell.row_in_team * {stage.team.units // slot.lanes * slot.stride}"
+        row = f"item.row_in_team * {stage.team.units // slot.lanes * slot.stride}"
         for words in stage.terms(node):
             term = f"{self.stages[stage]}.Get<{_word(node.dtype)}>(n, {row} + {self.units.number(words)})"
             is_everywhere = (words[node.wanted >= 0] >= 0).all()
@@ -217,11 +217,11 @@ class _Writer:
 
     def _outputs(self, level: int, step: str) -> Iterator[str]:
         yield from self._pointwise(level, for_outputs=True)
-        yield "if (cell.is_real_row) {"
+        yield "if (item.is_real_row) {"
         for number, store in enumerate(self.program.stores):
             if store.node.level == level:
                 value, is_total = self.names[store.node], number in self.totals
-                yield f"total{number} += {value};" if is_total else self._output(store, f"cell.Line({step})", value)
+                yield f"total{number} += {value};" if is_total else self._output(store, f"item.Line({step})", value)
         yield "}"
 
     def _output(self, store: Store, row: str, value: str) -> str:
@@ -233,8 +233,8 @@ class _Writer:
         return f"if ({self.units.flag(units >= 0)}) Store<{_stored(dtype)}>({array}, {index}, {value});"
 
     def _read(self, node: Stream, step: str) -> str:
-        index = self._element(node, f"cell.Line({step})")
-        return f"memory.ring.Read<{_stored(node.dtype)}>(cell, {step}, {self.streams.index(node)}, {index})"
+        index = self._element(node, f"item.Line({step})")
+        return f"memory.ring.Read<{_stored(node.dtype)}>(item, {step}, {self.streams.index(node)}, {index})"
 
     def _element(self, node: Load, row: str) -> str:
         return f"{row} * {self.sizes[type(node)][node.array]} + {self.units.number(node.index)}"

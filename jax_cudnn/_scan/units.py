@@ -22,7 +22,7 @@ class Units:
         if stride == 0:
             return str(start)
         is_all = (first, last) == (0, len(values) - 1)
-        unit = "cell.last_real_unit" if is_all else self._named("int", f"min(max(cell.unit, {first}), {last})")
+        unit = "item.last_real_unit" if is_all else self._named("int", f"min(max(item.unit, {first}), {last})")
         return f"({stride} * {unit} + {start - stride * first})"
 
     def flag(self, mask: np.ndarray) -> str:
@@ -31,7 +31,7 @@ class Units:
             return "false"
         if len(units) == self.count:
             return "true"
-        inside = f"cell.unit >= {units[0]} && cell.unit <= {units[-1]}"
+        inside = f"item.unit >= {units[0]} && item.unit <= {units[-1]}"
         is_range = len(units) == units[-1] - units[0] + 1
         return self._named("bool", inside if is_range else f"{inside} && {self._table(mask.astype(int))}")
 
@@ -39,7 +39,7 @@ class Units:
         if (key := values.tobytes()) not in self._names:
             self._names[key] = f"kTable{len(self.tables)}"
             self.tables.append(f"__device__ const int {self._names[key]}[] = {{{', '.join(map(str, values))}}};")
-        return self._named("int", f"{self._names[key]}[cell.last_real_unit]")
+        return self._named("int", f"{self._names[key]}[item.last_real_unit]")
 
     def _named(self, ctype: str, expression: str) -> str:
         if expression not in self._names:

@@ -1,5 +1,9 @@
 // The only two passes over all of [B, T, V]: each frame's normalizer and, if asked for, the gradient.
 // A thread moves kSize neighbouring logits at once. kSize divides the vocabulary.
+//
+//                        Normalizers                           Gradient
+//   frame 0   [ kThreads threads, all V tokens ]   [ a warp, kTile tokens ][ a warp, kTile tokens ]
+//   frame 1   [ kThreads threads, all V tokens ]   [ a warp, kTile tokens ][ a warp, kTile tokens ]
 #pragma once
 
 #include "_ctc/kernels/batch.cuh"

@@ -4,6 +4,13 @@
 // its blank or, if it may skip, from all that reaches its blank. So a pair takes two merges, and records how each
 // went: as a fraction for the gradient, or as a bit for the best path. The lattice's values are never stored.
 //
+//                thread j - 1          thread j
+//   frame t - 1     label         blank         label
+//                     |             |             |
+//                     +---------> merge ------> merge
+//                                   |             |        times each token's probability
+//   frame t                       blank         label
+//
 // Threads gather their logits straight from [B, T, V], a chunk ahead. What a frame's states share is worked out once
 // per warp and read from shared memory. No atomics: every run gives the same bits.
 #pragma once

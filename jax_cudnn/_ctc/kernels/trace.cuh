@@ -1,4 +1,9 @@
 // What follows a sweep: the row's loss or score, and the walk back over what was recorded. No logit is read.
+//
+//            frame 0                 middle                 frame T - 1
+//   Sweep       ------ block 0 ------> | <------ block 1 ------
+//   Shares      <----- block 0 ------- | ------- block 1 ----->
+//   Path        <------------------ one warp ------------------      after a sweep of one leg
 #pragma once
 
 #include "_ctc/kernels/leg.cuh"

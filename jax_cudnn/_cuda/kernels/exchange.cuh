@@ -1,9 +1,10 @@
 // The ways in which a team of blocks, which serves some rows for a whole sequence, trades a message in each step.
 //
-// Message n has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one
-// block, if there is such a one) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the
-// whole message. Two buffers are enough, since no block can send message n + 2 before every block has sent n + 1, and
-// so has read n. The inbox beyond `bytes` stays zero.
+// Message n has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one block) or
+// Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the whole message.
+//
+// Two buffers are enough, since no block can send message n + 2 before every block has sent n + 1, and so has read n.
+// The inbox beyond `bytes` stays zero.
 #pragma once
 
 #include "_cuda/kernels/async_copy.cuh"
@@ -23,7 +24,7 @@ struct Teams {
 };
 
 // Keeps a value in a register. Otherwise the compiler works it out anew in every step, on the critical path.
-__device__ inline int Pin(int value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+__device__ inline int InRegister(int value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 __device__ inline void ZeroShared(char* memory, int bytes) {
   for (int at = threadIdx.x * 16; at < bytes; at += blockDim.x * 16) *reinterpret_cast<uint4*>(memory + at) = {};
@@ -38,10 +39,10 @@ class ClusterExchange {
   static constexpr int kInboxBytes = 2 * kCapacity;
 
   __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
-      : inbox_(inbox), inbox_address_(Pin(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
+      : inbox_(inbox), inbox_address_(InRegister(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
     __shared__ uint64_t barriers[2];
     const Barrier own{SharedAddress(barriers)};
-    barriers_.address = Pin(own.address);
+    barriers_.address = InRegister(own.address);
     ZeroShared(inbox, kInboxBytes);
     if (threadIdx.x == 0) own[0].Init(1), own[1].Init(1);
     SyncCluster();

@@ -2,6 +2,10 @@
 //
 // kThreads threads along x share one vector of logits: part of a warp, a warp, or the whole block. A block has
 // kSoftmaxThreads, and so takes several vectors along y. A thread loads a pack of neighbouring logits at once.
+//
+//               pack 0   pack 1   pack 2   pack 3   pack 4
+//   vector 0  [ x = 0 ][ x = 1 ][ x = 2 ][ x = 0 ][ x = 1 ] ...   y = 0     Drawn for 3 threads. Each keeps a running
+//   vector 1  [ x = 0 ][ x = 1 ][ x = 2 ][ x = 0 ][ x = 1 ] ...   y = 1     peak and sum, and shuffles merge those.
 #pragma once
 
 #include "_cuda/kernels/approximate.cuh"

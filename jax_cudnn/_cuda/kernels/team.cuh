@@ -7,6 +7,8 @@
 //                  units 0..31   units 32..63
 //   rows 0..7     [           ] [            ]   team 0      A team's blocks lie along the grid's x,
 //   rows 8..15    [           ] [            ]   team 1      and the teams along its y.
+//
+// One unit of one row is a work item.
 #pragma once
 
 #include "_cuda/kernels/exchange.cuh"

@@ -1,4 +1,7 @@
 // What the search must know of each frame, worked out for all frames at once. A warp takes one.
+//
+//   a frame's V logits --> the shared softmax -------------------------------------+--> Frame
+//                      --> lane l: the best two of tokens l, l + 32, ... --> max --+
 #pragma once
 
 #include "_cuda/kernels/softmax.cuh"

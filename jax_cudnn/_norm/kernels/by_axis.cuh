@@ -1,6 +1,10 @@
 // The normalization and its gradients (formula.cuh) for any window and type, as a separable filter: one launch for each
 // of the window's axes, from the last to the first.
 //
+//   launch 1   . . . . .    launch 2   . . | . .
+//              . - o - .               . . o . .      o is a thread's element. The second launch merges the sums that
+//              . . . . .               . . | . .      the first left at o's neighbors, and so covers a 3 x 3 window.
+//
 // One thread per element loops over the window along the launch's axis, and merges the sums that the launch before it
 // left. Only the last launch, whose `out` is null, writes the results. No atomics: every run gives the same bits.
 #pragma once

@@ -4,6 +4,10 @@
 //   InBlock     The team is one block, and the wait a barrier. As many warps again fetch and store.
 //   InCluster   Each warp sends its factors to all blocks, and fetches and stores while they travel.
 //
+//                    +--> warp 0: product, and advance units 0..7 ---+
+//   all factors -----+--> warp 1: product, and advance units 8..15 --+--> one wait --> all factors of the next step
+//                    +--> ...                                      --+
+//
 // Lane l has unit l / 4 of row l % 4. Rows past a team's kRows stand for none.
 #pragma once
 
@@ -48,7 +52,7 @@ class MatrixProduct {
       return {OneOutput(unit, from(even)), OneOutput(unit, from(even + kChunkDepth))};
     });
     const int lane = threadIdx.x % 32;
-    first_ = Pin(kHalves == 2 ? lane : lane / 8 * 4 + lane % 4);
+    first_ = InRegister(kHalves == 2 ? lane : lane / 8 * 4 + lane % 4);
   }
 
   __device__ Pack<float, Units::kSums> operator()(const uint4* factors) const {
@@ -89,7 +93,7 @@ class ScalarProduct {
       });
     }
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) first_[row] = Pin((row ^ piece % kRows) * kLanes + piece);
+    for (int row = 0; row < kRows; ++row) first_[row] = InRegister((row ^ piece % kRows) * kLanes + piece);
   }
 
   __device__ Pack<float, kSums> operator()(const uint4* factors) const {
@@ -128,11 +132,11 @@ using NarrowProduct =
 
 template <typename Units, int kTeamRows, int kWarps, int kAhead>
 struct InBlock {
-  static constexpr int kRows = kTeamRows, kCells = 32 * kWarps, kThreads = 2 * kCells;
+  static constexpr int kRows = kTeamRows, kItems = 32 * kWarps, kThreads = 2 * kItems;
   static constexpr bool kBackward = Units::kBackward;
   using Product = NarrowProduct<Units, 8 * kWarps, kRows>;
   using Factors = Product::Factors;
-  using Stage = Staging<Units, kNarrowRows, 8 * kWarps, kCells, kAhead>;
+  using Stage = Staging<Units, kNarrowRows, 8 * kWarps, kItems, kAhead>;
 
   struct Memory {
     uint4 factors[2][Factors::kCapacity / 16];
@@ -143,8 +147,8 @@ struct InBlock {
     const int steps = clock.steps + kBackward;
     ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);
     __syncthreads();
-    if (__shfl_sync(~0u, threadIdx.x, 0) >= kCells) {
-      const Stage stage(memory.stage, sweep, clock, team, 0, threadIdx.x - kCells);
+    if (__shfl_sync(~0u, threadIdx.x, 0) >= kItems) {
+      const Stage stage(memory.stage, sweep, clock, team, 0, threadIdx.x - kItems);
       stage.AwaitFirst();
       SyncRoles();
       for (int n = 0; n < steps; ++n) {
@@ -156,11 +160,12 @@ struct InBlock {
       return;
     }
 
-    const int row = threadIdx.x % kNarrowRows, unit = threadIdx.x / kNarrowRows, cell = Stage::CellOf(row, unit);
+    const int row = threadIdx.x % kNarrowRows, unit = threadIdx.x / kNarrowRows, item = Stage::IndexOf(row, unit);
     Units units;
     units.Begin(sweep, team.weight_set, team.Row(row), unit);
     const Product product(sweep, team.weight_set, unit);
-    char* const own = reinterpret_cast<char*>(memory.factors) + Pin(Factors::Offset(row, unit * Factors::kUnitBytes));
+    char* const own =
+        reinterpret_cast<char*>(memory.factors) + InRegister(Factors::Offset(row, unit * Factors::kUnitBytes));
     auto share = [&](int n) {
       *reinterpret_cast<decltype(FactorsOf(units))*>(own + (n & 1) * Factors::kCapacity) = FactorsOf(units);
     };
@@ -169,9 +174,9 @@ struct InBlock {
 #pragma unroll kAhead
     for (int n = 0; n < steps; ++n) {
       const auto sums = product(memory.factors[n & 1]);
-      const auto output = units.Advance(sweep, clock(n), Stage::Take(memory.stage, n, cell), sums.at);
+      const auto output = units.Advance(sweep, clock(n), Stage::Take(memory.stage, n, item), sums.at);
       share(n + 1);
-      Stage::Put(memory.stage, n, cell, output);
+      Stage::Put(memory.stage, n, item, output);
       SyncRoles();
     }
     Finish(sweep, clock, units);
@@ -203,37 +208,37 @@ struct InCluster {
     units.Begin(sweep, team.weight_set, team.Row(row), unit);
     auto& staged = memory.stages[warp];
     const Stage stage(staged, sweep, clock, team, in_team * 8, lane);
-    const int cell = Stage::CellOf(row, lane / kNarrowRows);
+    const int item = Stage::IndexOf(row, lane / kNarrowRows);
     const Product product(sweep, team.weight_set, unit);
 
     // A warp regroups its factors into pieces of 16 bytes, of which several lanes get copies.
     constexpr int kAcross = 8 * Factors::kUnitBytes / 16, kPieces = kNarrowRows * kAcross;
-    const ClusterExchange<Factors::kCapacity> mail(reinterpret_cast<char*>(memory.factors), {},
-                                                   kNarrowRows * kWidth * Factors::kUnitBytes, true);
-    const int piece = lane % kPieces, copy = Pin(lane / kPieces), from = Pin(warp * kPieces + piece);
-    const int to = Pin(Factors::Offset(piece / kAcross, (in_team * kAcross + piece % kAcross) * 16));
-    auto* const own = &memory.outboxes[0][0][0] + Pin(warp * 32 + row * 8 + lane / kNarrowRows);
+    const ClusterExchange<Factors::kCapacity> exchange(reinterpret_cast<char*>(memory.factors), {},
+                                                       kNarrowRows * kWidth * Factors::kUnitBytes, true);
+    const int piece = lane % kPieces, copy = InRegister(lane / kPieces), from = InRegister(warp * kPieces + piece);
+    const int to = InRegister(Factors::Offset(piece / kAcross, (in_team * kAcross + piece % kAcross) * 16));
+    auto* const own = &memory.outboxes[0][0][0] + InRegister(warp * 32 + row * 8 + lane / kNarrowRows);
     auto send = [&](int n) {
       *own = FactorsOf(units);
       __syncwarp();
-      mail.template Broadcast<32 / kPieces, kBlocks>(n, copy, to,
-                                                     reinterpret_cast<const uint4*>(memory.outboxes)[from]);
-      mail.Publish(n);
+      exchange.template Broadcast<32 / kPieces, kBlocks>(n, copy, to,
+                                                         reinterpret_cast<const uint4*>(memory.outboxes)[from]);
+      exchange.Publish(n);
       __syncwarp();
     };
     stage.AwaitFirst();
     send(0);
 #pragma unroll 2
     for (int n = 0; n < steps; ++n) {
-      const auto input = Stage::Take(staged, n, cell);
+      const auto input = Stage::Take(staged, n, item);
       stage.AwaitNext();
-      mail.Receive(n);
+      exchange.Receive(n);
       const auto output = units.Advance(sweep, clock(n), input, product(memory.factors[n & 1]).at);
       send(n + 1);
       stage.Refill(n), stage.Flush(n - 1);
-      Stage::Put(staged, n, cell, output);
+      Stage::Put(staged, n, item, output);
     }
-    mail.Receive(steps);  // No message may still be on its way when a block leaves.
+    exchange.Receive(steps);  // No message may still be on its way when a block leaves.
     __syncwarp();
     if (!kBackward) stage.Flush(steps - 1);
     Finish(sweep, clock, units);

@@ -1,5 +1,7 @@
 // One step of a sweep whose products are XLA's, for layers and batches past what stays on the chip.
 //
+//   factors --> XLA's product --> sums --> this kernel --> the next step's factors
+//
 // A thread has a few neighbouring units of one row. The state waits in h1 and c1 between launches.
 #pragma once
 

@@ -6,6 +6,9 @@
 //   Scatter   Backward. A block multiplies its own gates' gradients, and so makes a term of every unit's dh. The terms
 //             go to the unit's owner, which adds them in a fixed order. In 16 bits that moves half the bytes of
 //             gathering the gradients, and in float32 a quarter.
+//
+//   Gather    all of h --------> product with own gates' weights --> advance own units --> own h, to every block
+//   Scatter   own gradients ---> product with own gates' weights --> terms, to each owner --> add up, and advance
 #pragma once
 
 #include "_cuda/kernels/team.cuh"
@@ -23,7 +26,7 @@ struct Team {
   bool is_cluster;    // Otherwise the messages go through global memory.
 
   constexpr int Threads() const { return 32 * warps; }
-  constexpr int Cells() const { return units * rows; }
+  constexpr int Items() const { return units * rows; }
 };
 
 // Polling marks words of 32 bits, which would spoil a double.
@@ -32,7 +35,7 @@ using TeamExchange =
     Conditional<kTeam.is_cluster, ClusterExchange<kCapacity>,
                 Conditional<kIsSame<E, double>, GridExchange<kCapacity>, PolledExchange<Code, kCapacity>>>;
 
-// What a thread has in either pass. Those past the block's cells only multiply and move.
+// What a thread has in either pass. Those past the block's work items only multiply and move.
 template <typename Units, Team kTeam>
 struct Member {
   using Stage = Staging<Units, kTeam.rows, kTeam.units, kTeam.Threads(), kTeam.ahead>;
@@ -41,14 +44,14 @@ struct Member {
   const Clock clock;
   const Stage stage;
   const int staged;
-  const bool has_cell = kTeam.Cells() == kTeam.Threads() || threadIdx.x < kTeam.Cells();
+  const bool has_item = kTeam.Items() == kTeam.Threads() || threadIdx.x < kTeam.Items();
   Units units;
 
   __device__ Member(const Sweep& sweep, const Teams& teams, typename Stage::Memory& memory, int row, int column)
       : team(teams.first, sweep.batch),
         clock(sweep, team.weight_set, Units::kBackward, LongestRow(sweep, team.weight_set, team.first, kTeam.rows)),
         stage(memory, sweep, clock, team, blockIdx.x * kTeam.units, threadIdx.x),
-        staged(Stage::CellOf(row, column)) {
+        staged(Stage::IndexOf(row, column)) {
     units.Begin(sweep, team.weight_set, team.first + row, blockIdx.x * kTeam.units + column);
   }
 };
@@ -56,30 +59,30 @@ struct Member {
 template <typename Units, Team kTeam>
 struct Gather {
   using E = typename Units::E;
-  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kCells = kTeam.Cells();
+  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kItems = kTeam.Items();
   static constexpr int kChunkPieces = kRows * kChunkBytes / 16;  // With 4 rows, a tile has each twice.
   static constexpr int kUnitGroups = kUnits / 8, kSlices = kTeam.warps / kUnitGroups;
   static constexpr int kPitch = kUnits + 1;  // Of the sums' rows, padded against bank conflicts.
   static constexpr int kRowChunks =
       Most(kSlices * kTeam.chunks, CeilDiv(kTeam.blocks * kUnits * sizeof(E), kChunkBytes));
-  using Mail = TeamExchange<kTeam, E, FactorCode, kRowChunks * kChunkBytes * kRows>;
+  using Exchange = TeamExchange<kTeam, E, FactorCode, kRowChunks * kChunkBytes * kRows>;
   using Weights = WarpWeights<E, kTeam.bands, kTeam.chunks, kTeam.held, kThreads>;
   using Stage = Member<Units, kTeam>::Stage;
   static_assert(kTeam.bands == 2 && Units::kSums == 4);
 
   struct Memory {
-    uint4 inbox[Mail::kInboxBytes / 16];
+    uint4 inbox[Exchange::kInboxBytes / 16];
     Sums<E> sums[kSlices * kRows * kPitch];
-    E outbox[kCells];
+    E outbox[kItems];
     typename Stage::Memory stage;
   };
 
   __device__ static void Run(const Sweep& sweep, const Teams& teams, Memory& memory) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(threadIdx.x % kCells);
-    const int row = cell / kUnits, column = cell % kUnits;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, item = InRegister(threadIdx.x % kItems);
+    const int row = item / kUnits, column = item % kUnits;
     const int slice = warp / kUnitGroups, warp_unit = warp % kUnitGroups * 8 + lane / 4;
     Member<Units, kTeam> member(sweep, teams, memory.stage, row, column);
-    auto& [team, clock, stage, staged, has_cell, units] = member;
+    auto& [team, clock, stage, staged, has_item, units] = member;
 
     Weights weights;  // A band's 16 outputs are two gates of the warp's 8 units.
     weights.Load(&memory + 1, [&](int band, unsigned depth) {
@@ -88,31 +91,31 @@ struct Gather {
                             slice * kTeam.chunks * kChunkBytes / sizeof(E) + depth);
     });
 
-    const Mail mail(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * sizeof memory.outbox, true);
+    const Exchange exchange(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * sizeof memory.outbox, true);
     // Pieces are numbered in the message's order, so that a warp sends one unbroken stretch to one block.
-    constexpr int kPiece = 16 / sizeof(E), kPieces = kCells / kPiece, kAcross = Gcd(kUnits / kPiece, kChunkBytes / 16);
+    constexpr int kPiece = 16 / sizeof(E), kPieces = kItems / kPiece, kAcross = Gcd(kUnits / kPiece, kChunkBytes / 16);
     const int piece = threadIdx.x % kPieces, piece_row = piece / kAcross % kRows;
     const int piece_column = (piece / (kAcross * kRows) * kAcross + piece % kAcross) * kPiece;
-    const int piece_from = Pin(piece_row * kUnits + piece_column), copy = Pin(threadIdx.x / kPieces);
-    const int piece_to = Pin(FactorOffset<kRows>(piece_row, (blockIdx.x * kUnits + piece_column) * sizeof(E)));
+    const int piece_from = InRegister(piece_row * kUnits + piece_column), copy = InRegister(threadIdx.x / kPieces);
+    const int piece_to = InRegister(FactorOffset<kRows>(piece_row, (blockIdx.x * kUnits + piece_column) * sizeof(E)));
     auto broadcast = [&](int n) {
-      if (has_cell) memory.outbox[cell] = FactorsOf(units).at[0];
+      if (has_item) memory.outbox[item] = FactorsOf(units).at[0];
       __syncthreads();
       const uint4 v = *reinterpret_cast<const uint4*>(&memory.outbox[piece_from]);
-      mail.template Broadcast<kThreads / kPieces, kTeam.blocks>(n, copy, piece_to, v);
-      mail.Publish(n);
+      exchange.template Broadcast<kThreads / kPieces, kTeam.blocks>(n, copy, piece_to, v);
+      exchange.Publish(n);
     };
     stage.AwaitFirst();
     broadcast(0);
 
-    const int first_factor = Pin(slice * kTeam.chunks * kChunkPieces + lane % kChunkPieces),
-              sum_from = Pin(row * kPitch + column);
-    const int sum_to = Pin((slice * kRows + lane % 4 * 2) * kPitch + warp_unit);
+    const int first_factor = InRegister(slice * kTeam.chunks * kChunkPieces + lane % kChunkPieces),
+              sum_from = InRegister(row * kPitch + column);
+    const int sum_to = InRegister((slice * kRows + lane % 4 * 2) * kPitch + warp_unit);
     for (int n = 0; n < clock.steps; ++n) {
       const auto input = Stage::Take(memory.stage, n, staged);
       stage.AwaitNext();
-      mail.Receive(n);
-      const uint4* factors = reinterpret_cast<const uint4*>(mail.Inbox(n)) + first_factor;
+      exchange.Receive(n);
+      const uint4* factors = reinterpret_cast<const uint4*>(exchange.Inbox(n)) + first_factor;
       Sums<E> low, high;
       weights.Multiply([&](int chunk) { return factors[chunk * kChunkPieces]; },
                        [&](int band, Sums<E> sums) { (band ? high : low) = sums; });
@@ -123,7 +126,7 @@ struct Gather {
       __syncthreads();
 
       typename Units::Output output;
-      if (has_cell) {
+      if (has_item) {
         Sums<E> sums = memory.sums[sum_from];
 #pragma unroll
         for (int s = 1; s < kSlices; ++s) sums = sums + memory.sums[sum_from + s * kRows * kPitch];
@@ -131,12 +134,12 @@ struct Gather {
       }
       broadcast(n + 1);
       stage.Refill(n), stage.Flush(n - 1);
-      if (has_cell) Stage::Put(memory.stage, n, staged, output);
+      if (has_item) Stage::Put(memory.stage, n, staged, output);
     }
-    mail.Receive(clock.steps);  // No message may still be on its way when a block leaves.
+    exchange.Receive(clock.steps);  // No message may still be on its way when a block leaves.
     __syncthreads();
     stage.Flush(clock.steps - 1);
-    if (has_cell) Finish(sweep, clock, units);
+    if (has_item) Finish(sweep, clock, units);
   }
 };
 
@@ -144,18 +147,18 @@ template <typename Units, Team kTeam>
 struct Scatter {
   using E = typename Units::E;
   using Real = typename Units::Real;
-  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kCells = kTeam.Cells();
+  static constexpr int kUnits = kTeam.units, kRows = kTeam.rows, kThreads = kTeam.Threads(), kItems = kTeam.Items();
   static constexpr int kChunkPieces = kRows * kChunkBytes / 16;  // With 4 rows, a tile has each twice.
-  static constexpr int kPartBytes = kCells * sizeof(Real);       // What one block sends to another.
+  static constexpr int kPartBytes = kItems * sizeof(Real);       // What one block sends to another.
   static constexpr int kBuffers = kTeam.is_cluster ? 2 : 1;  // An exchange through global memory has its own barriers.
-  using Mail = TeamExchange<kTeam, E, TermCode, kTeam.blocks * kPartBytes>;
+  using Exchange = TeamExchange<kTeam, E, TermCode, kTeam.blocks * kPartBytes>;
   using Weights = WarpWeights<E, kTeam.bands, kTeam.chunks, kTeam.held, kThreads>;
   using Stage = Member<Units, kTeam>::Stage;
   static_assert(Units::kFactors == 4 && kTeam.chunks * kChunkBytes == kUnits * 4 * sizeof(E));
   static_assert(kTeam.warps * 16 % kUnits == 0);
 
   struct Memory {
-    uint4 inbox[Mail::kInboxBytes / 16];
+    uint4 inbox[Exchange::kInboxBytes / 16];
     uint4 factors[kBuffers][kTeam.chunks * kChunkPieces];
     typename Stage::Memory stage;
   };
@@ -167,10 +170,10 @@ struct Scatter {
   }
 
   __device__ static void Run(const Sweep& sweep, const Teams& teams, Memory& memory) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, cell = Pin(threadIdx.x % kCells);
-    const int row = cell / (2 * kUnits) * 2 + cell % 2, column = cell / 2 % kUnits;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, item = InRegister(threadIdx.x % kItems);
+    const int row = item / (2 * kUnits) * 2 + item % 2, column = item / 2 % kUnits;
     Member<Units, kTeam> member(sweep, teams, memory.stage, row, column);
-    auto& [team, clock, stage, staged, has_cell, units] = member;
+    auto& [team, clock, stage, staged, has_item, units] = member;
 
     auto band_unit = [&](int band) { return (band * kTeam.warps + warp) * 16 + lane / 4 * 2; };  // The first of two.
     Weights weights;  // From the block's gates to those two units.
@@ -178,15 +181,15 @@ struct Scatter {
       return Units::Weights(sweep.w_hh, team.weight_set, band_unit(band), blockIdx.x * kUnits * 4 + depth);
     });
 
-    const Mail mail(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * kPartBytes, false);
-    const int own_part = Pin(PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(Real));
-    const int own_factor = Pin(FactorOffset<kRows>(row, column * sizeof(Pack<E, 4>))),
-              first_factor = Pin(lane % kChunkPieces);
-    const int first_owner = Pin(band_unit(0) / kUnits);
-    const int part_to = Pin(blockIdx.x * kPartBytes + PieceOffset(band_unit(0) % kUnits / 2, lane % 4));
+    const Exchange exchange(reinterpret_cast<char*>(memory.inbox), teams, kTeam.blocks * kPartBytes, false);
+    const int own_part = InRegister(PieceOffset(column / 2, row / 2) + (column % 2 * 2 + row % 2) * sizeof(Real));
+    const int own_factor = InRegister(FactorOffset<kRows>(row, column * sizeof(Pack<E, 4>))),
+              first_factor = InRegister(lane % kChunkPieces);
+    const int first_owner = InRegister(band_unit(0) / kUnits);
+    const int part_to = InRegister(blockIdx.x * kPartBytes + PieceOffset(band_unit(0) % kUnits / 2, lane % 4));
     auto scatter = [&](int n) {
       uint4* const factors = memory.factors[n & (kBuffers - 1)];
-      if (has_cell) *reinterpret_cast<Pack<E, 4>*>(reinterpret_cast<char*>(factors) + own_factor) = FactorsOf(units);
+      if (has_item) *reinterpret_cast<Pack<E, 4>*>(reinterpret_cast<char*>(factors) + own_factor) = FactorsOf(units);
       __syncthreads();
       weights.Multiply([&](int chunk) { return factors[chunk * kChunkPieces + first_factor]; },
                        [&](int band, Sums<E> terms) {
@@ -194,17 +197,17 @@ struct Scatter {
 #pragma unroll
                          for (int i = 0; i < sizeof terms / 16; ++i) {
                            const uint4 piece = reinterpret_cast<const uint4*>(&terms)[i];
-                           if (lane % 4 < kRows / 2) mail.Send(n, owner, part_to + 16 * i, piece);
+                           if (lane % 4 < kRows / 2) exchange.Send(n, owner, part_to + 16 * i, piece);
                          }
                        });
-      mail.Publish(n);
+      exchange.Publish(n);
     };
     auto total = [&](int n) {
       constexpr int kChains = Least(kTeam.blocks, 4);
-      const Real* terms = reinterpret_cast<const Real*>(mail.Inbox(n) + own_part);
+      const Real* terms = reinterpret_cast<const Real*>(exchange.Inbox(n) + own_part);
       Real sums[4] = {-0.f, -0.f, -0.f, -0.f};  // Adding these changes nothing, so the compiler drops them.
 #pragma unroll
-      for (int block = 0; block < kTeam.blocks; ++block) sums[block % kChains] += terms[block * kCells];
+      for (int block = 0; block < kTeam.blocks; ++block) sums[block % kChains] += terms[block * kItems];
       return (sums[0] + sums[1]) + (sums[2] + sums[3]);
     };
 
@@ -215,16 +218,16 @@ struct Scatter {
       const auto input = Stage::Take(memory.stage, n, staged);
       stage.AwaitNext();
       typename Units::Output output;
-      if (n > 0) mail.Receive(n - 1);
-      if (has_cell) output = units.Advance(sweep, clock(n), input, {n > 0 ? total(n - 1) : 0});
+      if (n > 0) exchange.Receive(n - 1);
+      if (has_item) output = units.Advance(sweep, clock(n), input, {n > 0 ? total(n - 1) : 0});
       if (n == clock.steps) break;
       scatter(n);
       stage.Refill(n), stage.Flush(n - 1);
-      if (has_cell) Stage::Put(memory.stage, n, staged, output);
+      if (has_item) Stage::Put(memory.stage, n, staged, output);
     }
     __syncthreads();
     stage.Flush(clock.steps - 1);
-    if (has_cell) Finish(sweep, clock, units);
+    if (has_item) Finish(sweep, clock, units);
   }
 };
 

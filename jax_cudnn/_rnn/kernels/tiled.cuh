@@ -29,7 +29,7 @@ struct Tiling {
   int held, streamed;  // Its fragments that are in registers, and in global memory.
 };
 
-struct Mail {
+struct Workspace {
   int first_team;
   char *factors, *terms;  // For each team of the wave.
   char* weights;          // For each of its blocks.
@@ -56,7 +56,7 @@ struct Tiled {
   using Weights = WarpWeights<E, kTiling.bands, kTiling.chunks, kTiling.held, kThreads, kTiling.streamed>;
   static constexpr int kSharedBytes = kSliceBytes + kKeepsTerms * kTermBytes + Weights::kSharedBytes;
 
-  __device__ static void Run(const Sweep& sweep, const Mail& mail, char* shared) {
+  __device__ static void Run(const Sweep& sweep, const Workspace& workspace, char* shared) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int group = blockIdx.x / kSlices, slice = blockIdx.x % kSlices;
     const int own_unit = threadIdx.x % kPairs * 2, unit = blockIdx.x * kUnits + own_unit;
@@ -64,13 +64,13 @@ struct Tiled {
     auto has_pair = [&](int slot) {
       return threadIdx.x % kThreads < kSlotRows * kPairs && row_of(slot) < kRows && unit < kWidth;
     };
-    const TeamRows<kRows> team(mail.first_team, sweep.batch);
+    const TeamRows<kRows> team(workspace.first_team, sweep.batch);
     const Clock clock(sweep, team.weight_set, Units::kBackward, LongestRow(sweep, team.weight_set, team.first, kRows));
 
     char *const own_factors = shared, *const own_terms = shared + kSliceBytes;
-    const Mailbox<FactorCode> factors{mail.factors + size_t{FactorCode::kBuffers} * kFactorBytes * blockIdx.y,
+    const Mailbox<FactorCode> factors{workspace.factors + size_t{FactorCode::kBuffers} * kFactorBytes * blockIdx.y,
                                       kFactorBytes};
-    const Mailbox<TermCode> terms{mail.terms + size_t{TermCode::kBuffers} * kTermBytes * blockIdx.y, kTermBytes};
+    const Mailbox<TermCode> terms{workspace.terms + size_t{TermCode::kBuffers} * kTermBytes * blockIdx.y, kTermBytes};
 
     const int layer = warp / (kWarps / kLayers), part = slice * kLayers + layer;
     const int lane_output = warp % (kWarps / kLayers) * kTiling.bands * 16 + lane / 4 * 2;
@@ -79,7 +79,7 @@ struct Tiled {
       const unsigned output = group * kOutputs + lane_output + band * 16;
       return Units::Weights(sweep.w_hh, team.weight_set, output, part * kWarpDepth + depth);
     };
-    char* const streamed = mail.weights + size_t{Weights::kGlobalBytes} * (blockIdx.y * gridDim.x + blockIdx.x);
+    char* const streamed = workspace.weights + size_t{Weights::kGlobalBytes} * (blockIdx.y * gridDim.x + blockIdx.x);
     weights.Load(own_terms + kKeepsTerms * kTermBytes, fetch, streamed);
     Units units[kSlots];
 #pragma unroll
@@ -169,10 +169,10 @@ struct Tiled {
 
 template <typename Kernel, int kSharedBytes>
 __global__ __launch_bounds__(kThreads, 1) void TiledSweep(const __grid_constant__ Sweep sweep,
-                                                          const __grid_constant__ Mail mail) {
+                                                          const __grid_constant__ Workspace workspace) {
   static_assert(Kernel::kSharedBytes == kSharedBytes);
   extern __shared__ uint4 shared[];
-  Kernel::Run(sweep, mail, reinterpret_cast<char*>(shared));
+  Kernel::Run(sweep, workspace, reinterpret_cast<char*>(shared));
 }
 
 }  // namespace jax_cudnn::rnn

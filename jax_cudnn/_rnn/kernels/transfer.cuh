@@ -76,20 +76,20 @@ class Staging {
   };
 
   // A thread's own row and unit within the tile, as one number.
-  __device__ static int CellOf(int row, int unit) { return Pin(row * kPitch + unit); }
+  __device__ static int IndexOf(int row, int unit) { return InRegister(row * kPitch + unit); }
 
-  __device__ static typename Units::Input Take(const Memory& memory, unsigned n, int cell) {
+  __device__ static typename Units::Input Take(const Memory& memory, unsigned n, int item) {
     typename Units::Input input;
 #pragma unroll
-    for (int i = 0; i < Units::kInputs; ++i) input.parts[i].at[0] = (&memory.inputs[n % kAhead][i][0][0])[cell];
-    input.clear = Units::kClears ? memory.clear[n % kAhead][cell / kPitch] : 0;
+    for (int i = 0; i < Units::kInputs; ++i) input.parts[i].at[0] = (&memory.inputs[n % kAhead][i][0][0])[item];
+    input.clear = Units::kClears ? memory.clear[n % kAhead][item / kPitch] : 0;
     return input;
   }
 
-  __device__ static void Put(Memory& memory, unsigned n, int cell, const typename Units::Output& output) {
+  __device__ static void Put(Memory& memory, unsigned n, int item, const typename Units::Output& output) {
     const typename Units::Results results = Units::ResultsOf(output);
 #pragma unroll
-    for (int i = 0; i < Units::kResults; ++i) (&memory.results[n % 2][i][0][0])[cell] = results.parts[i].at[0];
+    for (int i = 0; i < Units::kResults; ++i) (&memory.results[n % 2][i][0][0])[item] = results.parts[i].at[0];
   }
 
   // Makes a thread mover number `mover`. It starts to fetch the first steps, and must AwaitFirst before a meeting.
@@ -98,7 +98,7 @@ class Staging {
       : memory_(memory), sweep_(sweep), clock_(clock), part_(mover / kPartPieces), row_(mover / kAcross % kRows) {
     const int column = mover % kAcross * kPiece;
     track_ = {sweep, team.weight_set, team.Row(row_), first_unit + column};
-    own_ = Pin((part_ * kRows + row_) * kPitch + column);
+    own_ = InRegister((part_ * kRows + row_) * kPitch + column);
     copies_clear_ = Units::kClears && part_ == 0 && column == 0;
     Locate(inputs_, Units::kInputs, [&](int i) { return Units::InputPart(sweep, i); });
     Locate(results_, Units::kResults, [&](int i) { return Units::ResultPart(sweep, i); });

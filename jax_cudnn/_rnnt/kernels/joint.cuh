@@ -1,4 +1,9 @@
 // The joint network's work on a tile, but for its matrix products. D is a multiple of 8.
+//
+//               predictor[0]  [1]  [2]
+//   encoder[0]       .         .    #      A tile (#) is a stretch of real nodes. Activate adds a frame's features to a
+//   encoder[1]       #         #    #      column's at each. FeatureGradients sums the other way: a block goes along
+//   encoder[2]       #         .    .      one frame for the encoder, or down one column for the predictor.
 #pragma once
 
 #include "_rnnt/kernels/nodes.cuh"

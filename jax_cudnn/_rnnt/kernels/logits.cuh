@@ -1,5 +1,9 @@
 // The only two passes over the logits: each node's moves and, if asked for, the gradient. Both divide their work as
 // the shared softmax does. A thread moves kSize neighbouring logits at once, and kSize divides the vocabulary.
+//
+//                        FindMoves                                  Gradient
+//   node 0   [ kThreads threads, all V tokens ]   [ kThreads threads, kPacks packs each ][ the same again ]
+//   node 1   [ kThreads threads, all V tokens ]   [ kThreads threads, kPacks packs each ][ the same again ]
 #pragma once
 
 #include "_rnnt/kernels/nodes.cuh"

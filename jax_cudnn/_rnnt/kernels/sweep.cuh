@@ -1,6 +1,11 @@
 // A row's loss from its moves, one block to a row (see wavefront.cuh). A step is an anti-diagonal: at step s, the
 // thread of column u is at frame s - u. Past the last frame, the last column goes on with certain blanks.
 //
+//           u = 0   1   2
+//   t = 0       0   1   2      The step at which each node is reached. A blank moves down, and stays with its thread.
+//       1       1   2   3      A label moves right, to the next thread.
+//       2       2   3   4
+//
 // The sweep records each node's inflow: the part of its probability that came by a label. For the gradient, one unit of
 // probability is then poured from the end back through the inflows. What takes a move is that move's share. Shares lie
 // in 0..1, so plain floats serve, and they sum to 1 however the sweep rounded. No atomics: every run gives the same

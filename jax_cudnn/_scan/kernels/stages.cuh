@@ -20,17 +20,17 @@ __device__ inline Teams Mailboxes(void* counters, void* messages) {
 // Gives every block the parts that all blocks have put in their outboxes, one after another.
 template <typename S, int kId, int kPartBytes, int kCapacity>
 class AllGather {
-  using Mail = Exchange<S::kLink, kCapacity, kId>;
+  using StageExchange = Exchange<S::kLink, kCapacity, kId>;
   static constexpr int kPieces = kPartBytes / 16, kCopies = Most(kThreads / kPieces, 1);
 
  public:
   struct Memory {
-    uint4 inbox[Mail::kInboxBytes / 16];
+    uint4 inbox[StageExchange::kInboxBytes / 16];
     uint4 outbox[2][kPieces];  // One warp may fill the next while another still sends the last.
   };
 
   __device__ AllGather(Memory& memory, const Teams& teams)
-      : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, S::kBlocks * kPartBytes, true) {}
+      : memory_(memory), exchange_(reinterpret_cast<char*>(memory.inbox), teams, S::kBlocks * kPartBytes, true) {}
 
   __device__ char* Outbox(int n) const { return reinterpret_cast<char*>(memory_.outbox[n & 1]); }
 
@@ -40,18 +40,18 @@ class AllGather {
     for (int first = 0; first < kPieces * kCopies; first += kThreads) {
       if (const unsigned job = first + threadIdx.x; job < kPieces * kCopies) {
         const int piece = job % kPieces, to = blockIdx.x * kPartBytes + piece * 16;
-        mail_.template Broadcast<kCopies, S::kBlocks>(n, job / kPieces, to, memory_.outbox[n & 1][piece]);
+        exchange_.template Broadcast<kCopies, S::kBlocks>(n, job / kPieces, to, memory_.outbox[n & 1][piece]);
       }
     }
-    mail_.Publish(n);
+    exchange_.Publish(n);
   }
 
-  __device__ void Receive(int n) const { mail_.Receive(n); }
-  __device__ const char* Inbox(int n) const { return mail_.Inbox(n); }
+  __device__ void Receive(int n) const { exchange_.Receive(n); }
+  __device__ const char* Inbox(int n) const { return exchange_.Inbox(n); }
 
  private:
   Memory& memory_;
-  const Mail mail_;
+  const StageExchange exchange_;
 };
 
 // Serves sums, maxima and moves between units. A block's part has kWords words of 32 bits.
@@ -61,11 +61,11 @@ struct Share : AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks> {
 
   // Combines each kLanes neighbouring units, and puts the block's totals kStride words apart, from `first_word` on.
   template <typename T, int kLanes, int kStride, typename Combine>
-  __device__ void Put(const Cell<S>& cell, int n, int first_word, T value, Combine combine) const {
+  __device__ void Put(const WorkItem<S>& item, int n, int first_word, T value, Combine combine) const {
 #pragma unroll
     for (int gap = 1; gap < kLanes; gap *= 2) value = combine(value, __shfl_xor_sync(~0u, value, gap));
     T* const words = reinterpret_cast<T*>(this->Outbox(n)) + first_word;
-    if (cell.Exists() && cell.in_block % kLanes == 0) words[unsigned(cell.in_block) / kLanes * kStride] = value;
+    if (item.Exists() && item.in_block % kLanes == 0) words[unsigned(item.in_block) / kLanes * kStride] = value;
   }
 
   template <typename T>
@@ -81,15 +81,15 @@ struct Factors {
 
   // A unit's factors lie side by side.
   template <int kCount>
-  __device__ static void Put(char* memory, const Cell<S>& cell, const float (&values)[kCount]) {
+  __device__ static void Put(char* memory, const WorkItem<S>& item, const float (&values)[kCount]) {
     constexpr int kEach = Gcd(kCount, 16 / sizeof(E));
 #pragma unroll
     for (int first = 0; first < kCount; first += kEach) {
       Pack<E, kEach> pack;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) pack.at[i] = Factor<E>(values[first + i]);
-      const int offset = Offset(cell.row_in_team, (cell.unit_in_block * kCount + first) * sizeof(E));
-      if (cell.Exists()) *reinterpret_cast<Pack<E, kEach>*>(memory + offset) = pack;
+      const int offset = Offset(item.row_in_team, (item.unit_in_block * kCount + first) * sizeof(E));
+      if (item.Exists()) *reinterpret_cast<Pack<E, kEach>*>(memory + offset) = pack;
     }
   }
 
@@ -125,14 +125,14 @@ class GatherProduct {
   };
 
   // weights [G, blocks, passes, 16 * kBands, kDepth]; with heads, chunks and masks [blocks, passes, kDepth's worth].
-  __device__ GatherProduct(Memory& memory, const Teams& teams, const Cell<S>& cell, const void* weights,
+  __device__ GatherProduct(Memory& memory, const Teams& teams, const WorkItem<S>& item, const void* weights,
                            const void* chunks = nullptr, const void* masks = nullptr)
       : memory_(memory), gather_(memory.gather, teams) {
     const int warp = threadIdx.x / 32;
-    slice_ = Pin(warp / kGroups), first_output_ = Pin(warp % kGroups * (16 * kBands / kGroups));
+    slice_ = InRegister(warp / kGroups), first_output_ = InRegister(warp % kGroups * (16 * kBands / kGroups));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int64_t matrix = (int64_t{cell.group} * S::kBlocks + blockIdx.x) * kPasses + pass;
+      const int64_t matrix = (int64_t{item.group} * S::kBlocks + blockIdx.x) * kPasses + pass;
       const int64_t corner = (matrix * 16 * kBands + first_output_) * kDepth + slice_ * (kDepth / kSlices);
       weights_[pass].Load(memory.weights[pass], static_cast<const E*>(weights) + corner, kDepth);
 #pragma unroll
@@ -144,8 +144,8 @@ class GatherProduct {
     }
   }
 
-  __device__ void Put(const Cell<S>& cell, int n, const float (&factors)[kFactors]) const {
-    Layout::Put(gather_.Outbox(n), cell, factors);
+  __device__ void Put(const WorkItem<S>& item, int n, const float (&factors)[kFactors]) const {
+    Layout::Put(gather_.Outbox(n), item, factors);
   }
 
   __device__ void Send(int n) const { gather_.Send(n); }
@@ -173,12 +173,12 @@ class GatherProduct {
   }
 
   // `pass` is the one that served this unit's head.
-  __device__ void Get(const Cell<S>& cell, int, float (&results)[kResults], int pass) const {
+  __device__ void Get(const WorkItem<S>& item, int, float (&results)[kResults], int pass) const {
     using Some = Pack<float, Gcd(kResults, 4)>;
     constexpr int kEach = sizeof(Some) / sizeof(float);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const float* own = &memory_.sums[pass][slice][cell.row_in_team][cell.unit_in_block * kResults];
+      const float* own = &memory_.sums[pass][slice][item.row_in_team][item.unit_in_block * kResults];
 #pragma unroll
       for (int first = 0; first < kResults; first += kEach) {
         const Some some = *reinterpret_cast<const Some*>(own + first);
@@ -204,7 +204,7 @@ class ScatterProduct {
   static constexpr int kDepth = kChunks * kChunkBytes / sizeof(E);
   static constexpr int kOutputs = S::kUnits * kResults, kPartBytes = kOutputs * S::kRows * sizeof(float);  // of a block
   static constexpr int kBands = CeilDiv(kSpan * kOutputs, 16 * kWarps);                                    // of a warp
-  using Mail = Exchange<S::kLink, kSpan * kPartBytes, kId>;
+  using StageExchange = Exchange<S::kLink, kSpan * kPartBytes, kId>;
   using Layout = Factors<S, E, kChunkBytes>;
   using Weights = WarpWeights<E, kBands, kChunks, kHeld>;
 
@@ -217,24 +217,25 @@ class ScatterProduct {
 
  public:
   struct Memory {
-    uint4 inbox[Mail::kInboxBytes / 16];
+    uint4 inbox[StageExchange::kInboxBytes / 16];
     uint4 factors[2][kChunks * kChunkBytes * S::kRows / 16];  // One warp may fill the next while another multiplies.
     uint4 weights[Most(Weights::kSharedBytes / 16, 1)];
   };
 
   // weights [G, blocks, 16 * kBands * kWarps, kDepth]
-  __device__ ScatterProduct(Memory& memory, const Teams& teams, const Cell<S>& cell, const void* weights)
-      : memory_(memory), mail_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
-    first_output_ = unsigned(Pin(threadIdx.x / 32)) % kWarps * 16 * kBands;  // The compiler then knows its range.
-    const int64_t matrix = int64_t{cell.group} * S::kBlocks + blockIdx.x;
+  __device__ ScatterProduct(Memory& memory, const Teams& teams, const WorkItem<S>& item, const void* weights)
+      : memory_(memory), exchange_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
+    first_output_ =
+        unsigned(InRegister(threadIdx.x / 32)) % kWarps * 16 * kBands;  // The compiler then knows its range.
+    const int64_t matrix = int64_t{item.group} * S::kBlocks + blockIdx.x;
     weights_.Load(memory.weights,
                   static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);
     ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);
     __syncthreads();
   }
 
-  __device__ void Put(const Cell<S>& cell, int n, const float (&factors)[kFactors]) const {
-    Layout::Put(reinterpret_cast<char*>(memory_.factors[n & 1]), cell, factors);
+  __device__ void Put(const WorkItem<S>& item, int n, const float (&factors)[kFactors]) const {
+    Layout::Put(reinterpret_cast<char*>(memory_.factors[n & 1]), item, factors);
   }
 
   __device__ void Send(int n) const {
@@ -249,20 +250,20 @@ class ScatterProduct {
         const int to =
             (blockIdx.x - head_start) * kPartBytes + Offset(output % kOutputs, tile * kTileRows + lane % 4 * 2);
         if (kSpan == S::kBlocks || output < kSpan * kOutputs) {
-          mail_.Send(n, head_start + output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
+          exchange_.Send(n, head_start + output / kOutputs, to, reinterpret_cast<const uint4&>(terms));
         }
       });
     }
-    mail_.Publish(n);
+    exchange_.Publish(n);
   }
 
-  __device__ void Receive(int n) const { mail_.Receive(n); }
+  __device__ void Receive(int n) const { exchange_.Receive(n); }
 
-  __device__ void Get(const Cell<S>& cell, int n, float (&results)[kResults], int) const {
+  __device__ void Get(const WorkItem<S>& item, int n, float (&results)[kResults], int) const {
     constexpr int kChains = Least(kSpan, 4);
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
-      const char* const own = mail_.Inbox(n) + Offset(cell.unit_in_block * kResults + i, cell.row_in_team);
+      const char* const own = exchange_.Inbox(n) + Offset(item.unit_in_block * kResults + i, item.row_in_team);
       float sums[kChains];
 #pragma unroll
       for (int block = 0; block < kSpan; ++block) {
@@ -277,7 +278,7 @@ class ScatterProduct {
 
  private:
   Memory& memory_;
-  const Mail mail_;
+  const StageExchange exchange_;
   Weights weights_;
   int first_output_;
 };

@@ -1,7 +1,7 @@
 // The frame of every generated kernel. source.py writes the Program that goes in it.
 //
-// Within a team (_cuda/kernels/team.cuh), a thread has one cell: one unit of one row. It keeps its share of the carries
-// in registers, and runs the step as scalar code.
+// Within a team (_cuda/kernels/team.cuh), a thread has one work item: one unit of one row. It keeps its share of the
+// carries in registers, and runs the step as scalar code.
 //
 //              block 0         block 1
 //            units 0..31     units 32..63
@@ -26,8 +26,8 @@ struct Shape {
   static constexpr int kUnits = kUnitsValue;  // Units of a block.
   static constexpr int kRows = kRowsValue;
   static constexpr Link kLink = kLinkValue;
-  static constexpr int kBlocks = (kWidth + kUnits - 1) / kUnits, kCells = kUnits * kRows;
-  static_assert(kCells <= kThreads && kCells % 32 == 0);
+  static constexpr int kBlocks = (kWidth + kUnits - 1) / kUnits, kItems = kUnits * kRows;
+  static_assert(kItems <= kThreads && kItems % 32 == 0);
 };
 
 // G groups, each with its own weights, of B rows of T steps. Arrays are [G * B, N] or [T, G * B, N].
@@ -43,16 +43,16 @@ struct Launch {
   void* arrays[kArrays];
 };
 
-// A cell beyond the width or the batch repeats the last real one's loads, so that no load needs a condition.
+// An item beyond the width or the batch repeats the last real one's loads, so that no load needs a condition.
 template <typename S>
-struct Cell {
+struct WorkItem {
   int in_block, row_in_team, unit_in_block, unit, last_real_unit, group;
   int64_t row;  // Among the G * B.
   bool is_real_row;
 
-  __device__ explicit Cell(const Sizes& sizes) {
+  __device__ explicit WorkItem(const Sizes& sizes) {
     const TeamRows<S::kRows> team(sizes.first_team, sizes.batch);
-    in_block = Pin(threadIdx.x % S::kCells);
+    in_block = InRegister(threadIdx.x % S::kItems);
     row_in_team = in_block / S::kUnits, unit_in_block = in_block % S::kUnits;
     unit = blockIdx.x * S::kUnits + unit_in_block, last_real_unit = min(unit, S::kWidth - 1);
     group = team.weight_set;
@@ -63,8 +63,8 @@ struct Cell {
     first_line_ = row + (sizes.reverse ? sizes.steps - 1 : 0) * rows, line_stride_ = sizes.reverse ? -rows : rows;
   }
 
-  // False in the warps that a small team leaves without cells. They still multiply and send.
-  __device__ static bool Exists() { return S::kCells == kThreads || threadIdx.x < S::kCells; }
+  // False in the warps that a small team leaves without work items. They still multiply and send.
+  __device__ static bool Exists() { return S::kItems == kThreads || threadIdx.x < S::kItems; }
 
   // The row's place among the T * G * B, at the step that runs as number n.
   __device__ int64_t Line(int n) const { return first_line_ + n * line_stride_; }
@@ -83,17 +83,17 @@ __device__ void Store(void* array, int64_t index, Value value) {
   static_cast<T*>(array)[index] = T(value);
 }
 
-// The inputs of the next kAhead steps, each cell its own. Prefetching into registers would stall every step, because a
+// The inputs of the next kAhead steps, each item its own. Prefetching into registers would stall every step, because a
 // wait for the oldest load also waits for the newest. A copy moves four bytes, so a narrow element comes with others.
 template <typename S, int kAhead, int kStreams>
 struct Ring {
-  uint32_t words[kAhead][kStreams][S::kCells];
+  uint32_t words[kAhead][kStreams][S::kItems];
 
   template <typename T>
-  __device__ void Fetch(const Cell<S>& cell, int n, int stream, const void* array, int64_t index) {
+  __device__ void Fetch(const WorkItem<S>& item, int n, int stream, const void* array, int64_t index) {
     const uint32_t* from = static_cast<const uint32_t*>(array) + uint64_t(index) / (4 / sizeof(T));
-    uint32_t& to = words[unsigned(n) % kAhead][stream][cell.in_block];
-    if (cell.Exists()) StartCopy(to, from);
+    uint32_t& to = words[unsigned(n) % kAhead][stream][item.in_block];
+    if (item.Exists()) StartCopy(to, from);
   }
 
   // Ends one step's fetches.
@@ -106,9 +106,9 @@ struct Ring {
   }
 
   template <typename T>
-  __device__ T Read(const Cell<S>& cell, int n, int stream, int64_t index) const {
-    const T* word = reinterpret_cast<const T*>(&words[unsigned(n) % kAhead][stream][cell.in_block]);
-    return cell.Exists() ? word[unsigned(index) % (4 / sizeof(T))] : T(0);
+  __device__ T Read(const WorkItem<S>& item, int n, int stream, int64_t index) const {
+    const T* word = reinterpret_cast<const T*>(&words[unsigned(n) % kAhead][stream][item.in_block]);
+    return item.Exists() ? word[unsigned(index) % (4 / sizeof(T))] : T(0);
   }
 };
 
