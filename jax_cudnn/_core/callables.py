@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 class Wrapper(functools.partial):
     """A partial that stands for the function in its last argument. Like that function, it can be a method."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def unpack(value: Any) -> Any:
+def unpack(value: object) -> Any:
     """Opens a box, and undoes a checkpoint's spelling of a box, `{"value": v}`, or of a list, `{"0": v}`."""
     if hasattr(value, "get_value"):  # An NNX variable.
         return unpack(value.get_value())
@@ -18,7 +18,7 @@ def unpack(value: Any) -> Any:
     return [items[i] for i in indices] if items.keys() == set(indices) else value
 
 
-def read_stack(op: str, weights: Any, record: Any, directions: int) -> list[Any]:
+def read_stack(op: str, weights: object, record: Any, directions: int) -> list[Any]:
     """Returns one of the named tuple `record` for each layer and direction."""
     weights, kind = unpack(weights), record.__name__
     if isinstance(weights, record) or not isinstance(weights, Sequence):
@@ -32,7 +32,7 @@ def read_stack(op: str, weights: Any, record: Any, directions: int) -> list[Any]
     return [_read_record(op, f"weights[{i}]", unpack(item), record) for i, item in enumerate(weights)]
 
 
-def _read_record(op: str, name: str, value: Any, record: Any) -> Any:
+def _read_record(op: str, name: str, value: object, record: Any) -> Any:
     if isinstance(value, Mapping):
         required = [field for field in record._fields if field not in record._field_defaults]
         if not set(required) <= set(value) <= set(record._fields):

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 FLOAT_TYPES = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 
 
-def array(operation: str, name: str, value: Any) -> Any:
+def array(operation: str, name: str, value: object) -> Any:
     """Returns a JAX array as it is and anything else as a NumPy array, whose values stay visible under `jit`."""
     value = _unboxed(value)
     if isinstance(value, Array):
@@ -29,7 +29,7 @@ def array(operation: str, name: str, value: Any) -> Any:
     return converted
 
 
-def _unboxed(value: Any) -> Any:
+def _unboxed(value: object) -> Any:
     """Takes arrays out of boxes such as `nnx.Param`, in nested lists too."""
     if isinstance(value, list | tuple):
         items = [_unboxed(item) for item in value]
@@ -38,7 +38,7 @@ def _unboxed(value: Any) -> Any:
     return value if unbox is None else unbox()
 
 
-def floats(operation: str, name: str, value: Any) -> Any:
+def floats(operation: str, name: str, value: object) -> Any:
     """Checks for an array of one of the four float types."""
     value = array(operation, name, value)
     if value.dtype not in FLOAT_TYPES:
@@ -46,12 +46,12 @@ def floats(operation: str, name: str, value: Any) -> Any:
     return value
 
 
-def typed_if_empty(value: Any, dtype: DTypeLike) -> Any:
+def typed_if_empty(value: object, dtype: DTypeLike) -> Any:
     """Gives an empty NumPy array this dtype, as NumPy makes float64 of an empty list."""
     return value.astype(dtype) if isinstance(value, np.ndarray) and not value.size else value
 
 
-def integers(operation: str, name: str, value: Any) -> Any:
+def integers(operation: str, name: str, value: object) -> Any:
     """Checks for an array of any integer type."""
     value = typed_if_empty(array(operation, name, value), np.int32)
     if not jnp.issubdtype(value.dtype, jnp.integer):
@@ -94,21 +94,21 @@ def in_range(operation: str, name: str, value: float, dtype: DTypeLike) -> None:
         raise ValueError(f"{operation}: {name} is {value}; expected a finite number within the range of {wide}")
 
 
-def static_bool(operation: str, name: str, value: Any) -> bool:
+def static_bool(operation: str, name: str, value: object) -> bool:
     """Checks for a Python or NumPy boolean."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{operation}: {name} is {value!r}; expected True or False, as this option is static")
     return bool(value)
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """An array's values, or None if it is traced or partly on other hosts."""
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return None
     return np.asarray(value)
 
 
-def lengths(operation: str, name: str, value: Any, batch: Any, limit: Any) -> Any | None:
+def lengths(operation: str, name: str, value: object, batch: int, limit: int) -> Any | None:
     """Checks optional `[B]` lengths and, if they are concrete, that they lie in `0..limit`."""
     if value is None:
         return None
@@ -143,7 +143,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
 
 
-def precision(operation: str, value: Any) -> Any:
+def precision(operation: str, value: object) -> Any:
     """Checks what `jnp.dot` takes as `precision`, and fills in `jax.default_matmul_precision`. The result hashes."""
     value = jax.default_matmul_precision.value if value is None else value
     value = tuple(value) if isinstance(value, list) else value

@@ -6,20 +6,41 @@ map that runs the plain-JAX reference. Reverse mode transposes that back, so a f
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn._core.kernel import Kernel, Results, Takes
 from jax_cudnn._core.sharding import Axes, align
+from jax_cudnn._core.types import Tree
 
 
-def _nothing(*_: Any) -> None:
+class _LinearRows(NamedTuple):
+    """The rows of the backward kernel and of the tangent map."""
+
+    inputs: Tree
+    indices: Tree
+    residuals: Tree
+    linear: Tree  # The outputs' cotangents, or the inputs' tangents.
+
+    def only(self, linear: Tree) -> "_LinearRows":
+        """As cotangents: the other fields have none."""
+        return _LinearRows(_blank(self.inputs), _blank(self.indices), _blank(self.residuals), linear)
+
+
+class _LinearWeights(NamedTuple):
+    """The weights of the tangent map."""
+
+    values: Tree
+    tangents: Tree
+
+
+def _nothing(*_: object) -> None:
     return None
 
 
-def _blank(tree: Any) -> Any:
+def _blank(tree: Tree) -> Tree:
     return jax.tree.map(_nothing, tree)
 
 
@@ -64,10 +85,9 @@ class Differentiable:
             )
 
         self._infer, self._forward = forward_kernel("", save=False), forward_kernel("_fwd", save=True)
-        # Both take the rows (inputs, indices, residuals, what they are linear in).
         self._backward = Kernel(
             f"{name}_bwd",
-            shapes=lambda problem, weights, rows: Results(None if weight_gradient else weights, rows[0]),
+            shapes=lambda problem, weights, rows: Results(None if weight_gradient else weights, rows.inputs),
             launch=lambda problem, weights, rows: Results(*backward(problem, weights, *rows)),
             reference=self._pull_back,
             transpose=self._transpose_backward,
@@ -76,58 +96,64 @@ class Differentiable:
         )
         self._tangent = Kernel(
             f"{name}_jvp",
-            shapes=lambda problem, weights, rows: Results(rows=shapes(problem, weights[0], *rows[:2])[0]),
+            shapes=lambda problem, weights, rows: Results(
+                rows=shapes(problem, weights.values, rows.inputs, rows.indices)[0]
+            ),
             launch=None,
             reference=self._push_forward,
             transpose=self._transpose_tangent,
         )
 
-    def __call__(self, problem: Hashable, weights: Any, inputs: Any, indices: Any = None) -> Any:
+    def __call__(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree = None) -> Tree:
         weights, (inputs, indices) = align(weights, (inputs, indices))
         fn = jax.custom_vjp(lambda weights, inputs, indices: self._infer(problem, weights, (inputs, indices)).rows)
         fn.defvjp(partial(self._vjp_forward, problem), partial(self._vjp_backward, problem))
         return _with_forward_mode(fn, weights, inputs, indices)
 
-    def _vjp_forward(self, problem: Hashable, weights: Any, inputs: Any, indices: Any) -> tuple[Any, Any]:
+    def _vjp_forward(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree) -> tuple[Any, Any]:
         _, outputs, residuals = self._forward(problem, weights, (inputs, indices))
         return outputs, (weights, inputs, indices, residuals, outputs if self._weight_gradient else None)
 
-    def _vjp_backward(self, problem: Hashable, saved: Any, cotangents: Any) -> tuple[Any, Any, None]:
+    def _vjp_backward(self, problem: Hashable, saved: Tree, cotangents: Tree) -> tuple[Any, Any, None]:
         weights, inputs, indices, residuals, outputs = saved
-        d_weights, d_inputs, _ = self._backward(problem, weights, (inputs, indices, residuals, cotangents))
+        d_weights, d_inputs, _ = self._backward(problem, weights, _LinearRows(inputs, indices, residuals, cotangents))
         if self._weight_gradient:
             d_weights = self._weight_gradient(problem, weights, inputs, indices, outputs, d_inputs)
         return d_weights, d_inputs, None
 
-    def _restricted(self, problem: Hashable, weights: Any, inputs: Any, indices: Any) -> tuple[Any, tuple[Any, Any]]:
+    def _restricted(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree) -> tuple[Any, tuple[Any, Any]]:
         """The reference as a function of what the backward kernel differentiates, and those arguments."""
         if self._weight_gradient:
             return lambda _, inputs: self._reference(problem, weights, inputs, indices), (None, inputs)
         return lambda weights, inputs: self._reference(problem, weights, inputs, indices), (weights, inputs)
 
-    def _pull_back(self, problem: Hashable, weights: Any, rows: Any) -> Results:
-        fn, at = self._restricted(problem, weights, *rows[:2])
-        return Results(*jax.vjp(fn, *at)[1](rows[3]))
+    def _pull_back(self, problem: Hashable, weights: Tree, rows: _LinearRows) -> Results:
+        fn, at = self._restricted(problem, weights, rows.inputs, rows.indices)
+        return Results(*jax.vjp(fn, *at)[1](rows.linear))
 
-    def _push_forward(self, problem: Hashable, weights: Any, rows: Any) -> Results:
-        fn, at = self._restricted(problem, weights[0], *rows[:2])
-        return Results(rows=jax.jvp(fn, at, (weights[1], rows[3]))[1])
+    def _push_forward(self, problem: Hashable, weights: _LinearWeights, rows: _LinearRows) -> Results:
+        fn, at = self._restricted(problem, weights.values, rows.inputs, rows.indices)
+        return Results(rows=jax.jvp(fn, at, (weights.tangents, rows.linear))[1])
 
-    def _transpose_backward(self, problem: Hashable, weights: Any, rows: Any, given: Results, axes: Axes) -> Any:
-        out = self._tangent(problem, (weights, given.sums), (*rows[:3], given.rows), axes)
-        return _blank(weights), (*_blank(rows[:3]), out.rows)
+    def _transpose_backward(
+        self, problem: Hashable, weights: Tree, rows: _LinearRows, given: Results, axes: Axes
+    ) -> tuple[Tree, _LinearRows]:
+        out = self._tangent(problem, _LinearWeights(weights, given.sums), rows._replace(linear=given.rows), axes)
+        return _blank(weights), rows.only(out.rows)
 
-    def _transpose_tangent(self, problem: Hashable, weights: Any, rows: Any, given: Results, axes: Axes) -> Any:
-        out = self._backward(problem, weights[0], (*rows[:3], given.rows), axes)
-        return (_blank(weights[0]), out.sums), (*_blank(rows[:3]), out.rows)
+    def _transpose_tangent(
+        self, problem: Hashable, weights: _LinearWeights, rows: _LinearRows, given: Results, axes: Axes
+    ) -> tuple[_LinearWeights, _LinearRows]:
+        out = self._backward(problem, weights.values, rows._replace(linear=given.rows), axes)
+        return _LinearWeights(_blank(weights.values), out.sums), rows.only(out.rows)
 
 
-def _with_forward_mode(fn: Callable[..., Any], *args: Any) -> Any:
+def _with_forward_mode(fn: Callable[..., Any], *args: Tree) -> Tree:
     """Calls a `custom_vjp` function, giving it the JVP that it lacks."""
     leaves, structure = jax.tree.flatten(args)
     flat = lambda *leaves: fn(*jax.tree.unflatten(structure, leaves))
 
-    def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def jvp(primals: Tree, tangents: Tree) -> tuple[Any, Any]:
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         restricted = lambda new: flat(*(new.get(i, a) for i, a in enumerate(primals)))
         out, pullback = jax.vjp(restricted, {i: primals[i] for i in live})

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from jax_cudnn._core import explain, extension, sharding
+from jax_cudnn._core.types import Tree
 
 NAMES = ("fused", "cudnn", "xla")
 
@@ -21,7 +22,7 @@ class BaseProblem:
     by_default: bool = dataclasses.field(default=False, kw_only=True)
 
 
-def _no_reason(*problem: Any) -> None:
+def _no_reason(*problem: object) -> None:
     return None
 
 
@@ -62,14 +63,14 @@ class Operation:
     implementations: Mapping[str, Implementation]
     title: str | None = None
 
-    def __call__(self, problem: BaseProblem, *arrays: Any, implementation: str | None) -> Any:
+    def __call__(self, problem: BaseProblem, *arrays: Tree, implementation: str | None) -> Tree:
         """Runs on checked arguments. `problem` describes the call, and holds every static option."""
         problem = dataclasses.replace(problem, by_default=implementation is None)
         verdict = self.choose(problem, arrays, implementation)
         with jax.named_scope(verdict.note()):
             return _run_body(self, verdict.choice, problem, *arrays)
 
-    def choose(self, problem: BaseProblem, arrays: Any, implementation: str | None) -> explain.Verdict:
+    def choose(self, problem: BaseProblem, arrays: Tree, implementation: str | None) -> explain.Verdict:
         """Raises if the named implementation cannot run the call."""
         check_name(self.name, implementation)
         passed_over = []
@@ -81,7 +82,7 @@ class Operation:
             passed_over.append(f"not {choice}: {reason}")
         return explain.Verdict(self.name, choice, "named" if implementation else "default", "; ".join(passed_over))
 
-    def _obstacle(self, choice: str, problem: BaseProblem, arrays: Any) -> str | None:
+    def _obstacle(self, choice: str, problem: BaseProblem, arrays: Tree) -> str | None:
         if (native := self.implementations.get(choice)) is None:
             return f"{'cuDNN' if choice == 'cudnn' else 'jax_cudnn'} has no {self.title or f'kernel for {self.name}'}"
         if any(jax.export.is_symbolic_dim(size) for a in jax.tree.leaves(arrays) for size in a.shape):
@@ -96,7 +97,7 @@ class Operation:
         return native.is_slower(problem) if problem.by_default else None
 
 
-def check_name(operation: str, implementation: Any) -> None:
+def check_name(operation: str, implementation: object) -> None:
     if not (implementation is None or (isinstance(implementation, str) and implementation in NAMES)):
         raise ValueError(f"{operation}: implementation is {implementation!r}; expected None, 'fused', 'cudnn' or 'xla'")
 
@@ -106,13 +107,13 @@ def _why_unavailable(native: Implementation, calls_cudnn: bool) -> str | None:
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_body(operation: Operation, choice: str, problem: BaseProblem, *arrays: Any) -> Any:
+def _run_body(operation: Operation, choice: str, problem: BaseProblem, *arrays: Tree) -> Tree:
     with sharding.in_mesh_of(arrays):
         return operation.body(partial(_run_choice, operation, choice), problem, *arrays)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are then traced once.
-def _run_choice(operation: Operation, choice: str, problem: BaseProblem, *arrays: Any) -> Any:
+def _run_choice(operation: Operation, choice: str, problem: BaseProblem, *arrays: Tree) -> Tree:
     plain, chosen = (partial(operation.implementations[name].run, problem) for name in ("xla", choice))
     if choice == "xla" or not problem.by_default:
         return chosen(*arrays)

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.tree_util import Partial
 
 from jax_cudnn._core import callables, extension
+from jax_cudnn._core.types import Tree
 
 _NOTE = re.compile(r"jax_cudnn\{([\w ]+)\|(\w+)\|(named|default)\|(.*?)\}")
 _TRACED = jax.Array, np.ndarray, np.bool_, np.number, int, float, complex
@@ -102,13 +103,13 @@ def _trace(call: Partial, args: tuple[Any, ...]) -> core.Jaxpr:
     return jax.make_jaxpr(run)(traced).jaxpr
 
 
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: object) -> Any:
     """An NNX layer declared with `pytree=False` is a leaf, so rebuilding a tree does not copy it."""
     nnx = sys.modules.get("flax.nnx")
     return nnx.clone(leaf) if nnx and isinstance(leaf, nnx.Module) else leaf
 
 
-def _platform_of(tree: Any) -> str:
+def _platform_of(tree: Tree) -> str:
     arrays = [a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
     placed = [a for a in arrays if a.committed]
     device = next(iter(placed[0].devices())) if placed else jax.default_device.value or jax.default_backend()

@@ -14,28 +14,32 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import jax
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from jax_cudnn._core import extension, sharding
 from jax_cudnn._core.sharding import Axes
+from jax_cudnn._core.types import Tree
 
 _PACKAGE = Path(__file__).parent.parent
 ONE_BATCH = Axes()
+MULTILINEAR: Final = None  # The reference of a kernel that is linear in each operand, and so is its own JVP.
 Takes = Callable[[Any, int, int], bool]
 
 
 class Results(NamedTuple):
     """A kernel's results, each a tree."""
 
-    sums: Any = None  # Summed over the rows, as a weight gradient is.
-    rows: Any = None
-    residuals: Any = None  # By row, for kernels only: their tangents are zero, so plain JAX must not read them.
+    sums: Tree = None  # Summed over the rows, as a weight gradient is.
+    rows: Tree = None
+    residuals: Tree = None  # By row, for kernels only: their tangents are zero, so plain JAX must not read them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Call:
     """All that is static in one use of a kernel."""
 
     problem: Any  # A `BaseProblem`. Its repr names every field, and is the same in every process.
-    operands: Any  # The structure of (weights, rows).
-    results: Any  # The structure of Results.
+    operands: PyTreeDef  # The structure of (weights, rows).
+    results: PyTreeDef  # The structure of Results.
     shapes: tuple[ShapeDtypeStruct, ...] = dataclasses.field(repr=False)  # Of the results, less their leading axes.
     axes: Axes
 
@@ -61,7 +65,7 @@ class Call:
         return operands[self.operand_has_rows.index(True)]
 
 
-def _has_rows(structure: Any) -> list[bool]:
+def _has_rows(structure: PyTreeDef) -> list[bool]:
     return [i >= structure.children()[0].num_leaves for i in range(structure.num_leaves)]
 
 
@@ -76,7 +80,7 @@ class Kernel:
         weights nor sums gets no `G`. Read G and B from the arrays: `problem` knows nothing of `vmap` or devices.
         With None, the reference runs.
       reference: `(problem, weights, rows) -> Results` in plain JAX for one batch, neither reading nor returning
-        residuals. It defines the JVP, and so all higher derivatives. None means linear in each operand separately.
+        residuals. It defines the JVP, and so all higher derivatives. Or `MULTILINEAR`.
       transpose: `(problem, weights, rows, cotangents, axes) -> (weights' cotangents, rows' cotangents)`. The operands
         to transpose in arrive as `ad.UndefinedPrimal`; the other leaves' cotangents may be None.
       takes: `(problem, G, B) ->` whether one launch can take so many, now that `vmap` has added to them. If not, the
@@ -111,7 +115,7 @@ class Kernel:
             ad.primitive_transposes[self.primitive] = self._transpose
         mlir.register_lowering(self.primitive, self._lower)
 
-    def __call__(self, problem: Hashable, weights: Any, rows: Any, axes: Axes = ONE_BATCH) -> Results:
+    def __call__(self, problem: Hashable, weights: Tree, rows: Tree, axes: Axes = ONE_BATCH) -> Results:
         drop = lambda count: lambda a: ShapeDtypeStruct(a.shape[count:], a.dtype)
         one_batch = jax.tree.map(drop(axes.groups), weights), jax.tree.map(drop(axes.count(True) - 1), rows)
         shapes, results = jax.tree.flatten(self.shapes(problem, *one_batch))
@@ -123,7 +127,7 @@ class Kernel:
         is_auto = sharding.is_left_to_xla(jax.typeof(call.model(args)).sharding.mesh)
         return self.primitive.bind(*args, call=call, marker=sharding.NEEDS_DEVICES if is_auto else None)
 
-    def _eager(self, *args: Array, call: Call, marker: Any) -> list[Array]:
+    def _eager(self, *args: Array, call: Call, marker: object) -> list[Array]:
         """Operations are jitted, so only `disable_jit` and the second run of `debug_nans` get here."""
         with jax.disable_jit(False):
             return self._jitted(args, call)
@@ -134,7 +138,7 @@ class Kernel:
             raise FloatingPointError(f"invalid value ({' or '.join(kinds)}) encountered in {self.primitive.name}")
         return self._bind(args, call)
 
-    def _abstract_eval(self, *args: Any, call: Call, marker: Any) -> list[Any]:
+    def _abstract_eval(self, *args: Any, call: Call, marker: object) -> list[Any]:
         model = call.model(args)
 
         def result(shape: ShapeDtypeStruct, lead: int) -> Any:
@@ -144,7 +148,7 @@ class Kernel:
 
         return [result(s, call.axes.count(by_row)) for s, by_row in zip(call.shapes, call.result_has_rows)]
 
-    def _batch(self, args: Sequence[Array], dims: Sequence[int | None], *, call: Call, marker: Any) -> Any:
+    def _batch(self, args: Sequence[Array], dims: Sequence[int | None], *, call: Call, marker: object) -> Any:
         shared = call.operand_has_rows.index(True)
         if all(call.result_has_rows) and all(d is None for d in dims[:shared]):
             axis, axes = call.axes.groups, Axes(call.axes.groups, call.axes.rows + 1)
@@ -156,7 +160,7 @@ class Kernel:
 
     def _run_plain(self, *args: Array, call: Call) -> list[Array]:
         def more_rows(fn: Callable[..., Results]) -> Callable[..., Results]:
-            def mapped(weights: Any, rows: Any) -> Results:
+            def mapped(weights: Tree, rows: Tree) -> Results:
                 out = jax.vmap(fn, (None, 0))(weights, rows)
                 return out._replace(sums=jax.tree.map(lambda s: s.sum(0), out.sums))
 
@@ -168,18 +172,18 @@ class Kernel:
             fn = wrap(fn)
         return jax.tree.leaves(fn(*call.operands.unflatten(args)))
 
-    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, marker: Any) -> Any:
+    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, marker: object) -> Any:
         out = self._bind(primals, call)
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
         replace = lambda new: [new.get(i, a) for i, a in enumerate(primals)]
-        if self.reference is None:
+        if self.reference is MULTILINEAR:
             terms = [self._bind(replace({i: t}), call) for i, t in live.items()]
             return out, [functools.reduce(operator.add, parts) for parts in zip(*terms)]
         at = {i: primals[i] for i in live}
         _, dots = jax.jvp(lambda new: self._run_plain(*replace(new), call=call), (at,), (live,))
         return out, [*dots, *(ad.Zero(jax.typeof(r).to_tangent_aval()) for r in out[len(dots) :])]
 
-    def _transpose(self, cotangents: Sequence[Any], *args: Any, call: Call, marker: Any) -> list[Array | None]:
+    def _transpose(self, cotangents: Sequence[Any], *args: Any, call: Call, marker: object) -> list[Array | None]:
         assert self.transpose is not None
         given = call.results.unflatten(map(ad.instantiate_zeros, cotangents))
         out = self.transpose(call.problem, *call.operands.unflatten(args), given, call.axes)
@@ -231,7 +235,7 @@ class Kernel:
         halves = zip(of_rows(0, rows // 2), of_rows(rows // 2, rows), call.result_has_rows)
         return [lax.concatenate([a, b], row_axis) if by_row else a + b for a, b, by_row in halves]
 
-    def _lower(self, ctx: Any, *values: Any, call: Call, marker: Any) -> Any:
+    def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, call: Call, marker: object) -> Any:
         if self.launch is None:
             return mlir.lower_fun(partial(self._run_plain, call=call))(ctx, *values)
         placement = call.model(ctx.avals_in).sharding
@@ -271,7 +275,7 @@ def _source_digest(package: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _poison(shape: tuple[int, ...], dtype: Any) -> Array:
+def _poison(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Stands for residuals that were never made. As floats its bits are NaN, so no reader can go wrong in silence."""
     return jax.numpy.full(shape, math.nan if jax.numpy.issubdtype(dtype, jax.numpy.floating) else -1, dtype)
 

@@ -4,11 +4,13 @@ Probability 0 is an ordinary value here: it makes no NaN, in values or in deriva
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jax_cudnn._core.types import Tree
 
 
 class Log(NamedTuple):
@@ -45,12 +47,12 @@ class Log(NamedTuple):
         return Log(shift(self.whole, -jnp.inf), shift(self.part, 0))
 
 
-def where(condition: Array, a: Any, b: Any) -> Any:
+def where(condition: Array, a: Tree, b: Tree) -> Tree:
     """`jnp.where` on two trees."""
     return jax.tree.map(partial(jnp.where, condition), a, b)
 
 
-def shift(values: Array, fill: Any) -> Array:
+def shift(values: Array, fill: object) -> Array:
     """Gives each place the value on its left."""
     return lax.pad(values, jnp.asarray(fill, values.dtype), [(1, -1, 0)])
 

@@ -11,6 +11,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jax_cudnn._core.types import Tree
+
 # JAX tells a lowering its devices only if it finds a custom_partitioning in the jaxpr, and it does search
 # parameters. Without this one among a primitive's, the custom_partitioning in its lowering fails an assertion.
 _marker = custom_partitioning(lambda: ())
@@ -35,7 +37,7 @@ def is_left_to_xla(mesh: AbstractMesh) -> bool:
     return not (mesh.manual_axes or mesh.are_all_axes_explicit)
 
 
-def in_mesh_of(arrays: Any) -> AbstractContextManager[Any]:
+def in_mesh_of(arrays: Tree) -> AbstractContextManager[Any]:
     """Enters the Explicit mesh that the arrays' types name, if the caller has set none. Some of `lax` needs that."""
     meshes = [mesh for a in jax.tree.leaves(arrays) if (mesh := jax.typeof(a).sharding.mesh).explicit_axes]
     is_unset = jax.sharding.get_abstract_mesh().empty
@@ -47,7 +49,7 @@ def leading(sharding: NamedSharding, axes: int) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:axes]))
 
 
-def align(weights: Any, rows: Any, batch_axes: int = 1) -> tuple[Any, Any]:
+def align(weights: Tree, rows: Tree, batch_axes: int = 1) -> tuple[Any, Any]:
     """Splits a tree of `[B, ...]` arrays like its first leaf's batch, replicates weights, and makes all vary alike.
 
     Only Explicit mesh axes and `shard_map` need this; elsewhere it changes nothing.
@@ -62,7 +64,7 @@ def align(weights: Any, rows: Any, batch_axes: int = 1) -> tuple[Any, Any]:
     return jax.tree.map(vary, (weights, rows)) if everywhere else (weights, rows)
 
 
-def lower_on_device(launch: Callable[..., Sequence[Array]], ctx: Any, *values: Any) -> Any:
+def lower_on_device(launch: Callable[..., Sequence[Array]], ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
     """Lowers `launch` on arrays whose types name no mesh, so that it never meets Explicit or varying axes."""
     with jax.sharding.use_abstract_mesh(_NO_MESH):
         plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]

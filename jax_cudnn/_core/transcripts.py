@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks
 
@@ -26,7 +27,7 @@ def indices(size: int) -> Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def check_blank(name: str, blank: Any, vocabulary: int, source: str = "logits") -> int:
+def check_blank(name: str, blank: int, vocabulary: int, source: str = "logits") -> int:
     """Returns the blank, counted from the start. `source` is the argument that gives the vocabulary's size."""
     blank = checks.static_int(name, "blank", blank)
     if not jax.export.is_symbolic_dim(vocabulary) and not -vocabulary <= blank < vocabulary:
@@ -34,7 +35,7 @@ def check_blank(name: str, blank: Any, vocabulary: int, source: str = "logits") 
     return blank + vocabulary if blank < 0 else blank
 
 
-def check_logits(name: str, logits: Any, blank: Any, time_major: Any) -> tuple[Any, tuple[int, int, int], int]:
+def check_logits(name: str, logits: ArrayLike, blank: int, time_major: bool) -> tuple[Any, tuple[int, int, int], int]:
     """Checks the scores of frames. Returns them, (B, T, V), and the blank counted from the start."""
     time_major = checks.static_bool(name, "time_major", time_major)
     logits = checks.floats(name, "logits", logits)
@@ -44,7 +45,7 @@ def check_logits(name: str, logits: Any, blank: Any, time_major: Any) -> tuple[A
 
 
 def check(
-    name: str, labels: Any, lengths: Any, shape: tuple[int, int, int], blank: int, time_major: bool
+    name: str, labels: ArrayLike, lengths: ArrayLike | None, shape: tuple[int, int, int], blank: int, time_major: bool
 ) -> tuple[Any, Any, int]:
     """Returns the labels, their lengths, and L: how many labels the implementations get for each row."""
     batch, frames, vocabulary = shape
@@ -117,7 +118,7 @@ def split(labels: Array, lengths: Array, width: int, vocabulary: int, blank: int
     return rows, jnp.where(bad, -1, jnp.minimum(lengths, width))
 
 
-def check_rows(name: str, labels: Any, lengths: Any, vocabulary: int, blank: int) -> None:
+def check_rows(name: str, labels: ArrayLike, lengths: ArrayLike | None, vocabulary: int, blank: int) -> None:
     """Checks the tokens of `[B, L]` labels, if they and their lengths are concrete."""
     if (known := checks.concrete(labels)) is None:
         return

@@ -153,7 +153,7 @@ def ctc_label_spans(
     return paths.label_spans(logits, transcripts.narrow(path), lengths, size, blank, bool(time_major), normalize)
 
 
-def _check_path(name: str, path: Any, lengths: Any, vocabulary: int) -> None:
+def _check_path(name: str, path: Any, lengths: ArrayLike | None, vocabulary: int) -> None:
     known = checks.concrete(path)
     frames = path.shape[1] if lengths is None else checks.concrete(lengths)
     if known is None or frames is None or jax.export.is_symbolic_dim(vocabulary):
@@ -165,13 +165,13 @@ def _check_path(name: str, path: Any, lengths: Any, vocabulary: int) -> None:
 
 def _check(
     name: str,
-    logits: Any,
-    labels: Any,
-    logit_lengths: Any,
-    label_lengths: Any,
-    blank: Any,
-    time_major: Any,
-    normalize: Any,
+    logits: ArrayLike,
+    labels: ArrayLike,
+    logit_lengths: ArrayLike | None,
+    label_lengths: ArrayLike | None,
+    blank: int,
+    time_major: bool,
+    normalize: bool,
     zero_infinity: bool = False,
 ) -> tuple[Any, ...]:
     """Returns the problem and the four arrays."""
@@ -203,7 +203,9 @@ def _loss(run: Callable[..., Array], problem: Problem, *arrays: Any) -> Array:
     return jnp.where(jnp.isposinf(loss), 0, loss) if problem.zero_infinity else loss
 
 
-def _align(run: Callable[..., tuple[Array, Array]], problem: Problem, logits: Array, *arrays: Any) -> Any:
+def _align(
+    run: Callable[..., tuple[Array, Array]], problem: Problem, logits: Array, *arrays: Any
+) -> tuple[Array, Array]:
     path, score = run(problem, *_canonical(problem, lax.stop_gradient(logits), *arrays))
     return path[:, : problem.shape[1]], score
 

@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._ctc import xla
 from jax_cudnn._ctc.problem import Problem, Targets, indices
 
@@ -75,13 +76,15 @@ def _corrected(problem: Problem, logits: Array, targets: Targets) -> tuple[Array
     return losses, jnp.where(answered, gradient, 0), uses_floor | unbalanced | undefined
 
 
-def _redo(problem: Problem, logits: Array, targets: Targets, rows: Array, losses: Array, gradient: Array) -> Any:
+def _redo(
+    problem: Problem, logits: Array, targets: Targets, rows: Array, losses: Array, gradient: Array
+) -> tuple[Array, Array]:
     """Replaces the results of `rows` by the definition's."""
     exact, pullback = jax.vjp(lambda logits: xla.loss(problem, logits, targets), logits)
     return jnp.where(rows, exact, losses), jnp.where(rows[:, None, None], pullback(jnp.ones_like(exact))[0], gradient)
 
 
-def _shapes(problem: Problem, weights: None, logits: Any, targets: Targets) -> tuple[Any, Any]:
+def _shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -> tuple[Any, Any]:
     dtype = checks.accumulator(logits.dtype)
     losses = ShapeDtypeStruct(logits.shape[:1], dtype)
     return losses, (losses, ShapeDtypeStruct(logits.shape, dtype))
@@ -97,7 +100,9 @@ def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, s
     return losses, (losses, gradient)
 
 
-def _backward(problem: Problem, weights: None, logits: Array, targets: Targets, saved: Any, cotangents: Array) -> Any:
+def _backward(
+    problem: Problem, weights: None, logits: Array, targets: Targets, saved: tuple[Array, Array], cotangents: Array
+) -> tuple[None, Array]:
     losses, gradient = saved
     flows = (indices(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
     gradient = jnp.where(flows[..., None], gradient * cotangents[:, None, None], 0)

@@ -9,6 +9,7 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._ctc import xla
 from jax_cudnn._ctc.plan import Plan
 from jax_cudnn._ctc.problem import Problem, Targets
@@ -30,9 +31,9 @@ class _Workspace(NamedTuple):
 class _Saved(NamedTuple):
     """What the backward pass needs."""
 
-    normalizers: Any
-    shares: Any
-    losses: Any
+    normalizers: Shaped
+    shares: Shaped
+    losses: Shaped
 
 
 def _declines(problem: Problem) -> str | None:
@@ -51,7 +52,7 @@ def _takes(problem: Problem, groups: int, rows: int) -> bool:
     return not _declines(problem.with_batch(rows))
 
 
-def _plan(logits: Array | ShapeDtypeStruct, targets: Targets, legs: int) -> Plan:
+def _plan(logits: Shaped, targets: Targets, legs: int) -> Plan:
     rows, frames, vocabulary = logits.shape
     return Plan(rows, frames, vocabulary, targets.labels.shape[1], logits.dtype, legs)
 
@@ -85,7 +86,7 @@ def _sweep(
     return _Workspace(found, ends=out[ends], inflows=out[inflows], pointers=out[pointers])
 
 
-def _loss_shapes(problem: Problem, weights: None, logits: Any, targets: Targets) -> tuple[Any, _Saved]:
+def _loss_shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -> tuple[Any, _Saved]:
     plan = _plan(logits, targets, legs=2)
     losses = ShapeDtypeStruct((plan.rows,), np.float32)
     normalizers, shares = (ShapeDtypeStruct(shape, cuda.WORD) for shape in (plan.normalizers_shape, plan.shares_shape))
@@ -114,8 +115,9 @@ def _backward(
     return None, swap_if(problem.time_major, out[gradient])
 
 
-def _align_shapes(problem: Problem, weights: None, rows: Any) -> Results:
-    batch, frames, _ = rows[0].shape
+def _align_shapes(problem: Problem, weights: None, rows: tuple[Shaped, Targets]) -> Results:
+    logits, _ = rows
+    batch, frames, _ = logits.shape
     return Results(rows=(ShapeDtypeStruct((batch, frames), np.int32), ShapeDtypeStruct((batch,), np.float32)))
 
 

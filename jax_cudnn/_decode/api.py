@@ -1,7 +1,6 @@
 """The public decoding functions: argument checks, and what all implementations share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -112,7 +111,7 @@ def _check_finite(option: str, value: object, dtype: DTypeLike) -> float:
     return number
 
 
-def _check_model(lm: Any, vocabulary: int) -> None:
+def _check_model(lm: object, vocabulary: int) -> None:
     if lm is None:
         return
     if not isinstance(lm, NGramModel):

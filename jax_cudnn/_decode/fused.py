@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._cuda.frames import strides, swap_if
 from jax_cudnn._cuda.softmax import Softmax
 from jax_cudnn._decode import xla
@@ -32,8 +33,9 @@ def _declines(problem: Problem) -> str | None:
     return cuda.why_not_float32(problem.dtype) or cuda.why_too_large(limits)
 
 
-def _shapes(problem: Problem, model: Any, rows: Any) -> Results:
-    batch, frames, _ = rows[0].shape
+def _shapes(problem: Problem, model: NGramModel | None, rows: tuple[Shaped, Shaped]) -> Results:
+    logits, _ = rows
+    batch, frames, _ = logits.shape
     best = batch, problem.n_best
     tokens, lengths = ShapeDtypeStruct((*best, frames), np.int32), ShapeDtypeStruct(best, np.int32)
     return Results(rows=Hypotheses._make([tokens, lengths, ShapeDtypeStruct(best, np.float32)]))
@@ -77,7 +79,7 @@ def _launch(problem: Problem, model: NGramModel | None, rows: tuple[Array, Array
         "insertion_bonus": problem.insertion_bonus,
     }
     nodes = cuda.Output((count, frames, problem.beam_size, _NODE_WORDS), cuda.WORD)
-    best = jax.tree.map(cuda.Output.like, _shapes(problem, model, [logits]).rows)
+    best = jax.tree.map(cuda.Output.like, _shapes(problem, model, (logits, lengths)).rows)
     kernel, grid = f"decode::Search<{ctype}, {MAX_BEAM_SIZE}, {_THREADS}>", cuda.Grid(count, _THREADS)
     arguments = batch, _tables(model), options, summarized[summaries], nodes, best
     out = cuda.launch("_decode/kernels/search.cuh", kernel, grid, *arguments)

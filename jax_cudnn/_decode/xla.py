@@ -9,14 +9,16 @@ prefixes came from, and the tokens are read back from those records at the end.
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jax_cudnn._core import checks
 from jax_cudnn._core.transcripts import indices
+from jax_cudnn._core.types import Tree
 from jax_cudnn._decode import ngram
 from jax_cudnn._decode.ngram import NGramModel, at
 from jax_cudnn._decode.problem import Hypotheses, Problem
@@ -73,11 +75,11 @@ class Candidates(NamedTuple):
     state: Array
 
 
-def _where(condition: Array, a: Any, b: Any) -> Any:
+def _where(condition: Array, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(partial(jnp.where, condition), a, b)
 
 
-def _take(tree: Any, places: Array) -> Any:
+def _take(tree: Tree, places: Array) -> Tree:
     return jax.tree.map(lambda a: at(a, places), tree)
 
 
@@ -106,7 +108,7 @@ def _in_any_row(condition: Array) -> Array:
 _in_any_row.def_vmap(lambda size, is_mapped, condition: (_in_any_row(condition), False))
 
 
-def _gain(problem: Problem, log_prob: Array, dtype: Any) -> Array:
+def _gain(problem: Problem, log_prob: Array, dtype: DTypeLike) -> Array:
     """The model's share of a score. What it forbids stays forbidden under a negative weight."""
     return jnp.where(jnp.isneginf(log_prob), -jnp.inf, problem.lm_weight * log_prob.astype(dtype))
 

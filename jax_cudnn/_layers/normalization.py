@@ -13,7 +13,7 @@ from jax_cudnn._core import checks
 PARAMETERS = {"alpha": "log_alpha", "beta": "beta", "k": "log_k"}
 
 
-def initial_parameters(layer: Any, learn: Any, constants: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def initial_parameters(layer: Any, learn: object, constants: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The first values of the parameters that `learn` asks for, shaped like their constants."""
     title, names = type(layer).__name__, [learn] if isinstance(learn, str) else learn
     if not isinstance(names, list | tuple | set) or any(name not in PARAMETERS for name in names):
@@ -28,7 +28,7 @@ def initial_parameters(layer: Any, learn: Any, constants: Mapping[str, Any]) -> 
     return parameters
 
 
-def frozen(layer: Any, name: str, option: Any) -> Any:
+def frozen(layer: Any, name: str, option: object) -> Any:
     """Makes tuples of an option's arrays and lists. NNX would take an array for state, and trace it."""
     if isinstance(option, Array | np.ndarray):
         if option.ndim > 1:  # As nested tuples, it would pass for the weights of several axes.

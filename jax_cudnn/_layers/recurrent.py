@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn as jc
 from jax_cudnn._core import checks
@@ -38,7 +39,7 @@ def parameters(
     )
     bound = layer.hidden_features**-0.5
 
-    def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    def uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return jax.random.uniform(key, shape, jnp.promote_types(dtype, jnp.float32), -bound, bound).astype(dtype)
 
     def initializer(name: str) -> Initializer:
@@ -69,7 +70,7 @@ def _transposed(drawn: Any, rank: int) -> Any:
     return drawn.replace(names=reverse(drawn.names)) if hasattr(drawn, "names") else drawn
 
 
-def as_input(layer: Any, x: Any) -> Any:
+def as_input(layer: Any, x: ArrayLike) -> Any:
     """`x` as an array that has steps and features."""
     x = checks.array(layer.cell, "x", x)
     if x.ndim < 2:

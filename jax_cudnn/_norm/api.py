@@ -103,12 +103,12 @@ def local_response_normalization(
 
 def _check(
     operation: Operation,
-    x: Any,
-    size: Any,
+    x: ArrayLike,
+    size: object,
     constants: dict[str, Any],
-    channels_first: Any,
-    window: Any = None,
-    renormalize: Any = False,
+    channels_first: bool,
+    window: object = None,
+    renormalize: bool = False,
 ) -> tuple[Any, Problem, Constants]:
     name = operation.name
     x = checks.floats(name, "x", x)
@@ -144,7 +144,12 @@ def _check_means(name: str, means: Any, x: Any) -> Any:
 
 
 def _call(
-    operation: Operation, problem: Problem, x: Any, means: Any, constants: Constants, implementation: str | None
+    operation: Operation,
+    problem: Problem,
+    x: Any,
+    means: ArrayLike | None,
+    constants: Constants,
+    implementation: str | None,
 ) -> Array:
     """Holds the constants that are numbers to the type that the arrays give."""
     dtype = checks.promote(*jax.tree.leaves((x, means, constants)))

@@ -5,7 +5,6 @@ gives NaN. So it always runs in float64. Data that is float64 already has its of
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +86,9 @@ def _forward(problem: Problem, weights: None, inputs: Inputs, indices: None, sav
     return ratio * _divisive(problem, x, means), None
 
 
-def _backward(problem: Problem, weights: None, inputs: Inputs, indices: None, residuals: None, dy: Array) -> Any:
+def _backward(
+    problem: Problem, weights: None, inputs: Inputs, indices: None, residuals: None, dy: Array
+) -> tuple[None, Inputs]:
     x, means = inputs
     if problem.across_channels:
         wide = x.astype(checks.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.

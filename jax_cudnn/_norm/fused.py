@@ -27,7 +27,7 @@ def _reference(problem: Problem, constants: Constants, inputs: Inputs, indices: 
     return xla.normalize(problem, *inputs, constants)
 
 
-def _shapes(problem: Problem, constants: Any, inputs: Inputs, indices: None) -> tuple[Any, Any]:
+def _shapes(problem: Problem, constants: Constants, inputs: Inputs, indices: None) -> tuple[Any, Any]:
     x, _ = inputs
     return x, ShapeDtypeStruct(x.shape, checks.accumulator(x.dtype))
 
@@ -41,7 +41,7 @@ def _table(problem: Problem, constants: Constants) -> Array | None:
     return jnp.stack(list(map(column, constants, (1, problem.beta, problem.k))), -1)
 
 
-def _as_one_batch(problem: Problem, arrays: Inputs) -> Any:
+def _as_one_batch(problem: Problem, arrays: Inputs) -> Inputs:
     """Learned constants come with an axis of groups."""
     return jax.tree.map(lambda a: a.reshape(-1, *problem.example), arrays)
 
@@ -58,7 +58,9 @@ def _forward(problem: Problem, constants: Constants, inputs: Inputs, indices: No
     return written[io.y], written[io.squares]
 
 
-def _backward(problem: Problem, constants: Constants, inputs: Inputs, indices: None, squares: Array, dy: Array) -> Any:
+def _backward(
+    problem: Problem, constants: Constants, inputs: Inputs, indices: None, squares: Array, dy: Array
+) -> tuple[Constants, Inputs]:
     (x, means), table = _as_one_batch(problem, inputs), _table(problem, constants)
     plan = _plan(problem, x, table)
     io = Backward(x, means, squares, dy, Output.like(x), None if means is None else Output.like(x))

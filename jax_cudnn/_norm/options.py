@@ -14,11 +14,11 @@ from jax_cudnn._norm.problem import Window
 DEFAULT_SIZE = 5
 
 
-def box(operation: str, size: Any) -> Window:
+def box(operation: str, size: object) -> Window:
     return Window(checks.static_int(operation, "size", size, minimum=1))
 
 
-def windows(operation: str, size: Any, window: Any, rank: int) -> tuple[Window, ...]:
+def windows(operation: str, size: object, window: object, rank: int) -> tuple[Window, ...]:
     """The window of each of `rank` spatial axes."""
     if window is None:
         sizes = _per_axis(operation, "size", size, rank) if isinstance(size, list | tuple) else [size] * rank
@@ -37,7 +37,7 @@ def _per_axis(operation: str, name: str, values: Any, rank: int) -> Any:
     return values
 
 
-def _weights(operation: str, name: str, value: Any) -> Window:
+def _weights(operation: str, name: str, value: object) -> Window:
     if (weights := checks.concrete(_real(operation, name, value))) is None:
         raise TypeError(f"{operation}: {name} is traced; expected static weights, such as a NumPy array")
     if weights.ndim != 1:
@@ -53,7 +53,7 @@ def _weights(operation: str, name: str, value: Any) -> Window:
     return Window(len(weights), math.fsum(weights), None if is_box else tuple((weights / weights.mean()).tolist()))
 
 
-def constants(operation: str, given: dict[str, Any], channels: Any) -> tuple[dict[str, float], dict[str, Any]]:
+def constants(operation: str, given: dict[str, Any], channels: int) -> tuple[dict[str, float], dict[str, Any]]:
     """Parts `alpha`, `beta` and `k` into numbers and arrays, and checks the values that are not traced."""
     static, arrays, known = {}, {}, {}
     for name, value in given.items():
@@ -85,7 +85,7 @@ def _check_values(operation: str, known: dict[str, np.ndarray]) -> None:
         raise ValueError(f"{operation}: k and alpha are both 0; expected one above 0, or the power's base is always 0")
 
 
-def _real(operation: str, name: str, value: Any) -> jax.Array | np.ndarray:
+def _real(operation: str, name: str, value: object) -> jax.Array | np.ndarray:
     value = checks.array(operation, name, value)
     if value.dtype not in checks.FLOAT_TYPES and not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{operation}: {name} has dtype {value.dtype}; expected floats or integers")

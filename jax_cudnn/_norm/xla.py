@@ -46,7 +46,7 @@ def _normalize(problem: Problem, x: Array, means: Array | None, constants: Const
     return (wide * jnp.exp(-beta * jnp.log(base))).astype(x.dtype)
 
 
-def _is_awkward(channels: Any) -> bool:
+def _is_awkward(channels: int) -> bool:
     """Whether XLA's vectors would not fit the channels. They then join the last spatial axis."""
     return not jax.export.is_symbolic_dim(channels) and channels % 4 != 0
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks
@@ -140,7 +141,7 @@ def rnn(
 def _run(
     cell: Cell,
     x: Any,
-    weights: Any,
+    weights: object,
     state: Sequence[Any],
     lengths: Any,
     mask: Any,
@@ -148,9 +149,9 @@ def _run(
     reverse: bool,
     resets: Any,
     dropout: float,
-    key: Any,
+    key: Array | None,
     time_major: bool,
-    precision: Any,
+    precision: PrecisionLike,
     implementation: str | None,
     cell_clip: float | None = None,
 ) -> tuple[Array, State]:
@@ -202,7 +203,7 @@ def _check_directions(op: str, bidirectional: bool, reverse: bool) -> tuple[bool
     return (False, True)
 
 
-def _check_state(op: str, name: str, value: Any, shape: tuple[int, ...]) -> Any:
+def _check_state(op: str, name: str, value: object, shape: tuple[int, ...]) -> Any:
     if value is None:
         return None
     if isinstance(value, tuple) and BY_OPERATION[op].states == 1:
@@ -212,7 +213,7 @@ def _check_state(op: str, name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return value
 
 
-def _check_lengths(op: str, value: Any, batch: tuple[int, ...], steps: int) -> Any:
+def _check_lengths(op: str, value: object, batch: tuple[int, ...], steps: int) -> Any:
     if value is None:
         return None
     value = checks.integers(op, "lengths", value)
@@ -223,7 +224,7 @@ def _check_lengths(op: str, value: Any, batch: tuple[int, ...], steps: int) -> A
     return value
 
 
-def _check_flags(op: str, name: str, value: Any, shape: tuple[int, ...], axes: str) -> Any:
+def _check_flags(op: str, name: str, value: object, shape: tuple[int, ...], axes: str) -> Any:
     """Returns booleans, made before `jit` can narrow a 64-bit number to zero."""
     if value is None:
         return None

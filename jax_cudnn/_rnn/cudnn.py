@@ -18,6 +18,7 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import checks
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._rnn import algorithms, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State, clamp
 from jax_cudnn._rnn.problem import Problem
@@ -25,13 +26,14 @@ from jax_cudnn._rnn.weights import CellWeights
 
 MAX_STEPS = 65_535
 _ALIGNMENT, _SPARE_BYTES = 256, 1024  # Of a row's saved bytes.
+_Sequence = tuple[Array, State]  # x or y, with the state before or after it.
 
 
 class _Residuals(NamedTuple):
     """By row."""
 
-    saved: Any  # The bytes of `Saved`, in cpp/cudnn/rnn.cc.
-    places: Any  # The row's number, and how many there were.
+    saved: Shaped  # The bytes of `Saved`, in cpp/cudnn/rnn.cc.
+    places: Shaped  # The row's number, and how many there were.
 
 
 def _declines(problem: Problem) -> str | None:
@@ -46,7 +48,7 @@ def _declines(problem: Problem) -> str | None:
     return None
 
 
-def _to_cudnn(problem: Problem, dtype: np.dtype, pair: tuple[Array, State], lengths: Array) -> list[Array]:
+def _to_cudnn(problem: Problem, dtype: np.dtype, pair: _Sequence, lengths: Array) -> list[Array]:
     """A `[G, B, T, N]` sequence and its state, as the three arrays that cuDNN takes."""
     sequence, state = pair
     arrays = [a.astype(dtype).swapaxes(1, 2) for a in (_masked(problem, sequence, lengths), *state)]
@@ -77,7 +79,7 @@ def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *ar
     )
 
 
-def _primals(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array) -> list[Array]:
+def _primals(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array) -> list[Array]:
     dtype = algorithms.best(problem, lengths.shape[1]).dtype
     converted = [jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights]
     return [*converted, *_to_cudnn(problem, dtype, inputs, lengths)]
@@ -97,14 +99,14 @@ def _places(lengths: Array) -> Array:
     return jnp.stack([rows, jnp.full_like(rows, lengths.shape[1])], -1)
 
 
-def _shapes(problem: Problem, weights: Any, inputs: Any, lengths: Any) -> tuple[Any, _Residuals]:
+def _shapes(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Shaped) -> tuple[Any, _Residuals]:
     x, state = inputs
     y = ShapeDtypeStruct((*x.shape[:-1], state[0].shape[-2] * state[0].shape[-1]), x.dtype)
     saved = ShapeDtypeStruct((*lengths.shape, _saved_bytes(problem)), jnp.uint8)
     return (y, state), _Residuals(saved, ShapeDtypeStruct((*lengths.shape, 2), jnp.int32))
 
 
-def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array, save: bool) -> tuple[Any, Any]:
+def _forward(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array, save: bool) -> tuple[Any, Any]:
     *_, x, h, c = primals = _primals(problem, weights, inputs, lengths)
     (y, _), residuals = _shapes(problem, weights, inputs, lengths)
     y = ShapeDtypeStruct((*x.shape[:-1], y.shape[-1]), x.dtype)
@@ -113,23 +115,32 @@ def _forward(problem: Problem, weights: CellWeights, inputs: Any, lengths: Array
     return _from_cudnn(problem, y, h, c, lengths), _Residuals(saved, _places(lengths))
 
 
-def _backward(problem: Problem, weights: Any, inputs: Any, lengths: Array, residuals: Any, cotangents: Any) -> Any:
+def _backward(
+    problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array, residuals: Any, cotangents: _Sequence
+) -> tuple[CellWeights, _Sequence]:
     primals = _primals(problem, weights, inputs, lengths)
     given = _to_cudnn(problem, primals[0].dtype, cotangents, lengths)
     is_saved = (residuals.places == _places(lengths)).all().astype(jnp.int32)
     operands = lengths, residuals.saved, is_saved, *primals, *given
+    saved_in_place = {1: 0}  # cuDNN writes to its reserve space, so that operand is a result too.
     _, *d_weights, dx, dh, dc = _call(
-        "jax_cudnn_rnn_cudnn_backward", problem, [residuals.saved, *primals], *operands, input_output_aliases={1: 0}
+        "jax_cudnn_rnn_cudnn_backward",
+        problem,
+        [residuals.saved, *primals],
+        *operands,
+        input_output_aliases=saved_in_place,
     )
     d_weights = [None if w is None else d.astype(w.dtype) for w, d in zip(weights, d_weights)]
     return CellWeights(*d_weights), _from_cudnn(problem, dx, dh, dc, lengths)
 
 
+def _reference(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array) -> _Sequence:
+    return xla.layer(problem, weights, *inputs, lengths, None)
+
+
 _native = partial(
     Differentiable,
-    reference=lambda problem, weights, inputs, lengths: xla.layer(
-        problem, weights, inputs[0], inputs[1], lengths, None
-    ),
+    reference=_reference,
     shapes=_shapes,
     forward=_forward,
     backward=_backward,
@@ -157,7 +168,7 @@ def _mirror(row: Array, length: Array) -> Array:
     return jnp.roll(row[::-1], length, 0)
 
 
-def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> Any:
+def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> _Sequence:
     if problem.cell_clip is None and problem.reverses != (True,):
         return _call_layer(problem, weights, x, state, lengths)
 

@@ -19,6 +19,8 @@ from jax_cudnn._rnn.sweep import ALIGNMENT, MAX_ROWS, MAX_STEPS, MAX_STEPS_IN_AL
 from jax_cudnn._rnn.weights import CellWeights
 
 _SMALL_MATRIX = 128  # With no more rows or columns, a product mostly waits for memory.
+_Indices = tuple[Array, Array | None]  # The lengths, and where the state is cleared.
+_Outputs = tuple[Array, State]
 
 
 class Inputs(NamedTuple):
@@ -74,7 +76,7 @@ def _aligned(problem: Problem, weights: CellWeights, state: State) -> tuple[Any,
     return padded._replace(w_hr=more_columns(weights.w_hr)), (state[0], more_columns(state[1]))
 
 
-def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: Any) -> tuple[Array, State]:
+def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices) -> tuple[Array, State]:
     """Its state has h once more, as the next step's product takes it."""
     shares = jnp.einsum("bti,dni->btdn", inputs.x, weights.w_ih, precision=problem.precision) + inputs.offsets[0]
     multiply = partial(xla.product, problem)
@@ -90,7 +92,7 @@ def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: 
     return y.reshape(*shares.shape[:3], -1), state[:-1]
 
 
-def _shapes(problem: Problem, weights: Any, inputs: Inputs, indices: Any) -> tuple[Any, Any]:
+def _shapes(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices) -> tuple[Any, Any]:
     """The residuals are each step's `Derivatives`, in kernels/cells.cuh."""
     last, dtype = inputs.state[-1], problem.dtype
     y = ShapeDtypeStruct((*inputs.offsets[0].shape[:-1], last.shape[-1]), dtype)
@@ -98,7 +100,7 @@ def _shapes(problem: Problem, weights: Any, inputs: Inputs, indices: Any) -> tup
     return (y, (last,) * len(inputs.state)), (inputs.offsets[0], carries if problem.cell.is_gated else None)
 
 
-def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: State, **sequences: Any) -> Arrays:
+def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: _Indices, state: State, **sequences: Any) -> Arrays:
     (lengths, clear), (h, c, *_) = indices, (*state, None)
     arrays = Arrays(
         lengths=lengths if sweep.problem.ragged else None,
@@ -115,7 +117,7 @@ def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: Any, state: Stat
     return choice.best(sweep).launch(arrays, Origins(x, weights))
 
 
-def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: Any, save: bool) -> tuple[Any, Any]:
+def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices, save: bool) -> tuple[Any, Any]:
     (groups, batch, _, features), (x, state, _) = inputs.x.shape, inputs
     (y, _), (slopes, carries) = _shapes(problem, weights, inputs, indices)
     shares = jnp.einsum("gbti,gdni->gbtdn", x, weights.w_ih, precision=problem.precision)
@@ -136,7 +138,14 @@ def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: An
     return (done.output, (done.h1, done.c1)[: len(state)]), (done.slopes, done.carries)
 
 
-def _backward(problem: Problem, weights: Any, inputs: Inputs, indices: Any, residuals: Any, cotangents: Any) -> Any:
+def _backward(
+    problem: Problem,
+    weights: CellWeights,
+    inputs: Inputs,
+    indices: _Indices,
+    residuals: tuple[Array, Array | None],
+    cotangents: _Outputs,
+) -> tuple[None, Inputs]:
     (groups, batch, _, features), (dy, d_state), (slopes, carries) = inputs.x.shape, cotangents, residuals
     done = _run(
         Sweep(problem, groups, batch, features, backward=True),
@@ -155,7 +164,9 @@ def _backward(problem: Problem, weights: Any, inputs: Inputs, indices: Any, resi
     return None, Inputs(dx, (dh, done.c1)[: len(d_state)], (done.output, done.of_h)[: len(inputs.offsets)])
 
 
-def _weight_gradient(problem: Problem, weights: Any, inputs: Inputs, indices: Any, outputs: Any, d_inputs: Any) -> Any:
+def _weight_gradient(
+    problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices, outputs: _Outputs, d_inputs: Inputs
+) -> CellWeights:
     return gradients.of_weights(problem, weights, inputs.x, inputs.state[0], outputs[0], d_inputs.offsets, *indices)
 
 

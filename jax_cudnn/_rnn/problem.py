@@ -13,9 +13,9 @@ The final state of a row of length 0 is not used.
 """
 
 import dataclasses
-from typing import Any
 
 import numpy as np
+from jax.lax import PrecisionLike
 
 from jax_cudnn._core import checks
 from jax_cudnn._core.dispatch import BaseProblem
@@ -39,7 +39,7 @@ class Problem(BaseProblem):
     cell_clip: float | None
     time_major: bool
     dtype: np.dtype
-    precision: Any
+    precision: PrecisionLike
     allow_clusters: bool
     has_own_state_type: bool  # Whether an initial state, and so the final one, has another type than `dtype`.
 

@@ -94,7 +94,9 @@ def init_weights(
     return [one_cell(index, k) for index, k in enumerate(jax.random.split(key, count))]
 
 
-def check_weights(op: str, weights: Any, features: int, directions: int) -> tuple[list[CellWeights], int, int | None]:
+def check_weights(
+    op: str, weights: object, features: int, directions: int
+) -> tuple[list[CellWeights], int, int | None]:
     """Checks a stack for the operation `op`. Returns it as arrays, with H and the projection's size."""
     weights = checkpoints.read_stack(op, weights, CellWeights, directions)
     cells = [_as_arrays(op, f"weights[{i}]", cell) for i, cell in enumerate(weights)]

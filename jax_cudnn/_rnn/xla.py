@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn._core import checks
+from jax_cudnn._core.types import Tree
 from jax_cudnn._rnn.cells import State
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
@@ -40,7 +41,7 @@ def _project_by_step(problem: Problem, weights: CellWeights, x: Array, *rest: An
     """A product in each step, which stays in a CPU's cache. That is faster with the matrices stored transposed."""
     multiply = partial(product, problem, axes="bk,kn->bn")
 
-    def advance(w: Any, x: Array, state: State) -> State:
+    def advance(w: CellWeights, x: Array, state: State) -> State:
         return _advance(problem, multiply, w, multiply(x, w.w_ih), state)
 
     transposed = jax.tree.map(lambda w: w.mT if w.ndim == 3 else w, weights)
@@ -75,8 +76,8 @@ def product(problem: Problem, h: Array, w: Array, axes: str = "bk,nk->bn") -> Ar
 def sweep(
     problem: Problem,
     advance: Callable[[Any, Any, State], State],
-    weights: Any,
-    inputs: Any,
+    weights: CellWeights,
+    inputs: Tree,
     state: State,
     lengths: Array,
     clear: Array | None,

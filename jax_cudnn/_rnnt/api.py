@@ -109,7 +109,9 @@ def rnnt_joint_loss(
     return _JOINT_LOSS(problem, projection, features, integers, implementation=implementation)
 
 
-def _check_joint(name: str, encoder: Any, predictor: Any, kernel: Any, bias: Any) -> tuple[Projection, Features]:
+def _check_joint(
+    name: str, encoder: ArrayLike, predictor: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
+) -> tuple[Projection, Features]:
     encoder, predictor = checks.floats(name, "encoder", encoder), checks.floats(name, "predictor", predictor)
     kernel = checks.floats(name, "kernel", kernel)
     checks.rank(name, "encoder", encoder, 3, "[B, T, D]")
@@ -127,7 +129,7 @@ def _check_joint(name: str, encoder: Any, predictor: Any, kernel: Any, bias: Any
 
 
 def _check_labels(
-    name: str, problem: Problem, labels: Any, frames: Any, counts: Any, source: str
+    name: str, problem: Problem, labels: ArrayLike, frames: ArrayLike | None, counts: ArrayLike | None, source: str
 ) -> tuple[Any, Any, Any]:
     """Returns the labels and both lengths. `source` is the argument that gives U."""
     batch, max_frames, columns, vocabulary = problem.shape
@@ -156,13 +158,19 @@ def _finish(problem: Problem, loss: Array) -> Array:
     return jnp.where(jnp.isposinf(loss), 0, loss) if problem.zero_infinity else loss
 
 
-def _loss(run: Callable[..., Array], problem: Problem, logits: Array, integers: Any) -> Array:
+def _loss(
+    run: Callable[..., Array], problem: Problem, logits: Array, integers: tuple[Array, Array | None, Array | None]
+) -> Array:
     _, (logits, integers) = sharding.align(None, (logits, integers))
     return _finish(problem, run(problem, _with_a_frame(logits), _targets(problem, *integers)))
 
 
 def _joint_loss(
-    run: Callable[..., Array], problem: JointProblem, projection: Projection, features: Features, integers: Any
+    run: Callable[..., Array],
+    problem: JointProblem,
+    projection: Projection,
+    features: Features,
+    integers: tuple[Array, Array | None, Array | None],
 ) -> Array:
     projection, features = jax.tree.map(lambda a: a.astype(problem.dtype), (projection, features))
     projection, (features, integers) = sharding.align(projection, (features, integers))

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.transcripts import Targets
+from jax_cudnn._core.types import Tree
 from jax_cudnn._cuda import wavefront
 from jax_cudnn._cuda.softmax import MAX_VOCABULARY, Softmax
 from jax_cudnn._rnnt.problem import Problem
@@ -128,7 +129,7 @@ class Batch:
         return cuda.launch("_rnnt/kernels/logits.cuh", kernel, grid, *arguments)[gradient]
 
 
-def shapes(problem: Problem, weights: Any, inputs: Any, targets: Targets) -> tuple[Any, Saved]:
+def shapes(problem: Problem, weights: Tree, inputs: Tree, targets: Targets) -> tuple[Any, Saved]:
     """As in `Differentiable`."""
     saved = Batch(problem, targets).saved
     return saved.losses, saved

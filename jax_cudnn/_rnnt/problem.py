@@ -1,10 +1,11 @@
 """The canonical form of a transducer call, which every implementation takes."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
+from jax.lax import PrecisionLike
 
 from jax_cudnn._core.dispatch import BaseProblem
 
@@ -25,7 +26,7 @@ class JointProblem(Problem):
 
     width: int  # D
     activation: str
-    precision: Any
+    precision: PrecisionLike
 
 
 class Projection(NamedTuple):

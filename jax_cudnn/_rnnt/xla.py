@@ -1,7 +1,6 @@
 """The transducer's losses in plain JAX, written for one row. Both reduce the logits to the lattice's moves."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array, lax
 
 from jax_cudnn._core import checks, logspace
 from jax_cudnn._core.transcripts import Targets, indices
+from jax_cudnn._core.types import Tree
 from jax_cudnn._rnnt import lattice
 from jax_cudnn._rnnt.lattice import Moves
 from jax_cudnn._rnnt.problem import Features, JointProblem, Problem, Projection
@@ -98,7 +98,7 @@ def _joint_logits(problem: JointProblem, projection: Projection, encoder: Array,
     return logits if projection.bias is None else logits + projection.bias[None, None]
 
 
-def _cut(arrays: Any, size: int) -> Any:
+def _cut(arrays: Tree, size: int) -> Tree:
     """Cuts each array's first axis into pieces of this size, and fills the last piece with zeros."""
 
     def cut(a: Array) -> Array:

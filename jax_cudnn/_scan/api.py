@@ -82,7 +82,7 @@ def fuse_scans(fn: Function | None = None, *, implementation: str | None = None)
     return tracing.transformed(fn, functools.partial(rewrite.run, implementation=implementation, nested=True))
 
 
-def _check(operation: str, implementation: Any) -> None:
+def _check(operation: str, implementation: object) -> None:
     dispatch.check_name(operation, implementation)
     if implementation == "cudnn":
         raise NotImplementedError(f"{operation}: implementation='cudnn' cannot run this call: cuDNN has no scan")

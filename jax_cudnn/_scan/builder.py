@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_cudnn._core import checks
 from jax_cudnn._scan import factoring, moves, pointwise
@@ -173,7 +174,7 @@ class Builder:
         table.flat[first] = elements
         return [(index, node) for index, node in zip(table, nodes) if index.max() >= 0]
 
-    def _node(self, kind: Callable[..., Node], dtype: Any, operands: Iterable[Node], *fields: Any) -> Any:
+    def _node(self, kind: Callable[..., Node], dtype: DTypeLike, operands: Iterable[Node], *fields: Any) -> Any:
         """Equal nodes are made once."""
         operands = tuple(operands)
         key = kind, dtype, operands, *((f.shape, f.tobytes()) if isinstance(f, np.ndarray) else f for f in fields)
@@ -181,7 +182,7 @@ class Builder:
             raise Unfusable(f"a unit would take more than {self._limit} operations in each step")
         return self._nodes.setdefault(key, kind(np.dtype(dtype), operands, *fields))
 
-    def _constant(self, value: Any, dtype: Any) -> Node:
+    def _constant(self, value: object, dtype: DTypeLike) -> Node:
         return self._node(Constant, dtype, (), np.asarray(value).astype(dtype).astype(pointwise.wide(dtype)))
 
     def _apply(self, name: str, *operands: Node) -> Node:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
+from jax.typing import DTypeLike
 
 from jax_cudnn._scan.jaxprs import Equation
 
@@ -85,7 +86,7 @@ def describe(eqn: Equation, result: int = 0) -> tuple[str, Any] | None:
     return (name, options[name]() if name in options else None) if name in OPERATIONS else None
 
 
-def wide(dtype: Any) -> np.dtype:
+def wide(dtype: DTypeLike) -> np.dtype:
     """The type in which a kernel holds such a value. Floats of 16 bits are rounded only where they are stored."""
     return np.dtype(np.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype)
 

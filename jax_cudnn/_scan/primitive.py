@@ -51,7 +51,7 @@ def _is_slower(problem: _Problem) -> str | None:
     return rule.why_slower(problem.loop, schedule.of(problem.loop))
 
 
-def _run_plain(*operands: Array, **params: Any) -> list[Array]:
+def _run_plain(*operands: Array, **params: object) -> list[Array]:
     return scan_p.bind(*operands, **params)
 
 
@@ -97,7 +97,7 @@ def _restricted(operands: Sequence[Any], params: dict[str, Any]) -> Callable[[di
     return lambda some: _run_plain(*(some.get(i, a) for i, a in enumerate(operands)), **params)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, mode: Mode, marker: Any, **params: Any) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, mode: Mode, marker: object, **params: object) -> Any:
     """Runs the scan and its linear part one after the other, so that reverse mode can transpose the second alone."""
     live = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
     with jax.disable_jit(False):
@@ -113,7 +113,7 @@ def _linearized(primals: Sequence[Array], live: dict[int, Array], mode: Mode, pa
     return out, _swapped(dataclasses.replace(mode, is_derivative=True), linear, live)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, mode: Mode, marker: Any, **params: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, mode: Mode, marker: object, **params: object) -> list[Any]:
     known = [None if ad.is_undefined_primal(a) else a for a in operands]
     unknown = tuple((i, a.aval) for i, a in enumerate(operands) if ad.is_undefined_primal(a))
     live = {i: cotangent for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)}
@@ -130,7 +130,9 @@ def _transposed(known: Sequence[Any], live: dict[int, Array], unknown: Items, mo
     return out
 
 
-def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, mode: Mode, marker: Any, **params: Any) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, mode: Mode, marker: object, **params: object
+) -> Any:
     if all(dim is None for dim in dims):
         out = _primitive.bind(*operands, mode=mode, marker=marker, **params)
         return out, [None] * len(out)
@@ -155,7 +157,7 @@ def _closed(body: core.Jaxpr) -> core.ClosedJaxpr:
     return core.ClosedJaxpr(body, ())
 
 
-def _lower(ctx: Any, *values: Any, mode: Mode, marker: Any, **params: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, mode: Mode, marker: object, **params: object) -> Any:
     plain, platforms = partial(_run_plain, **params), ctx.module_context.platforms
     by_default = mode.implementation is None
     if by_default and (
@@ -172,7 +174,7 @@ def _lower(ctx: Any, *values: Any, mode: Mode, marker: Any, **params: Any) -> An
     return mlir.lower_fun(either if by_default and len(platforms) > 1 else fused)(ctx, *values)
 
 
-def _eager(*operands: Array, **params: Any) -> list[Array]:
+def _eager(*operands: Array, **params: object) -> list[Array]:
     with jax.disable_jit(False):
         return _jitted(operands, tuple(params.items()))
 

@@ -46,7 +46,7 @@ class _Editor:
             eqn = eqn.replace(params=params | self._custom_rules(params))
         return eqn if explain.is_noted(eqn) else self.offer(eqn)
 
-    def _within(self, value: Any) -> Any:
+    def _within(self, value: object) -> Any:
         """Edits the jaxprs that a value holds."""
         if isinstance(value, tuple):
             edited = [self._within(each) for each in value]

@@ -239,7 +239,7 @@ class _Writer:
     def _element(self, node: Load, row: str) -> str:
         return f"{row} * {self.sizes[type(node)][node.array]} + {self.units.number(node.index)}"
 
-    def _array(self, kind: Any, number: int) -> str:
+    def _array(self, kind: object, number: int) -> str:
         return f"arrays[{self.slots[kind][number]}]"
 
     def _define(self, node: Node, expression: str) -> str:

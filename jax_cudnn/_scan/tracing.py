@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jax_cudnn._core import callables
 
@@ -61,7 +62,7 @@ def _haiku_phase() -> str | None:
         return None
 
 
-def _linen_phase(leaf: Any) -> str | None:
+def _linen_phase(leaf: object) -> str | None:
     """So may a Linen module that is bound to its variables."""
     linen = sys.modules.get("flax.linen")
     if linen is None or not isinstance(leaf, linen.Module) or leaf.scope is None:
@@ -69,7 +70,7 @@ def _linen_phase(leaf: Any) -> str | None:
     return "init" if leaf.is_initializing() else "apply"
 
 
-def _call_copy(structure: Any, leaves: dict[int, Any], split: Any) -> tuple[Any, Any]:
+def _call_copy(structure: PyTreeDef, leaves: dict[int, Any], split: Any) -> tuple[Any, Any]:
     """Rebuilds a call and makes it. Gives its result, and the state that it changed."""
 
     def call(layers: dict[int, Any]) -> Any:
@@ -90,7 +91,7 @@ def _call_copy(structure: Any, leaves: dict[int, Any], split: Any) -> tuple[Any,
 class _Static:
     """Hides a leaf that is not an array from JAX."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value, self.key = value, _key(value)
 
     def __eq__(self, other: object) -> bool:
@@ -103,7 +104,7 @@ class _Static:
 _UNKNOWN = object()
 
 
-def _key(value: Any, holders: tuple[int, ...] = ()) -> Hashable:
+def _key(value: object, holders: tuple[int, ...] = ()) -> Hashable:
     """What a value is now. An object that has nothing to compare, such as a Keras layer, may change unseen."""
     kind: Any = type(value)
     is_code = inspect.isroutine(value) or inspect.isclass(value) or hasattr(value, "__wrapped__")
@@ -117,7 +118,7 @@ def _key(value: Any, holders: tuple[int, ...] = ()) -> Hashable:
     return _UNKNOWN if any(key is _UNKNOWN for key in keys) else (kind, keys)
 
 
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -125,7 +126,7 @@ def _is_hashable(value: Any) -> bool:
     return True
 
 
-def _parts(value: Any) -> Iterable[Any] | None:
+def _parts(value: object) -> Iterable[Any] | None:
     """The contents of a value that holds others, such as a configuration, or a Linen module with a list in it."""
     if isinstance(value, tuple | list | set):
         return value
@@ -140,7 +141,7 @@ def _parts(value: Any) -> Iterable[Any] | None:
     return None
 
 
-def _hide(leaf: Any) -> Any:
+def _hide(leaf: object) -> Any:
     is_array = isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTmM")
     return leaf if is_array else _Static(leaf)
 

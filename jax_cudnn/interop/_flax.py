@@ -106,7 +106,7 @@ def _join(arrays: Mapping[str, Array], layers: list[str]) -> tuple[Array, Array 
     )
 
 
-def _check_options(cell: Any) -> None:
+def _check_options(cell: object) -> None:
     activations = (jnp.tanh, jax.nn.relu) if hasattr(cell, "residual") else (jnp.tanh,)
     allowed: dict[str, Any] = {"gate_fn": (jax.nn.sigmoid,), "activation_fn": activations, "residual": (False,)}
     for option, values in allowed.items():

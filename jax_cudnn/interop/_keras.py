@@ -94,7 +94,7 @@ def _cell_of(layer: Any) -> Any:
     return cell
 
 
-def _keras_class(layer: Any) -> str:
+def _keras_class(layer: object) -> str:
     """The name of the Keras class whose arithmetic the layer has. A subclass that changes it is refused."""
     for cls in type(layer).__mro__:
         if "keras" in cls.__module__ and cls.__name__ in _LAYERS and ".layers." in cls.__module__:
@@ -108,12 +108,12 @@ def _keras_class(layer: Any) -> str:
     )
 
 
-def _option(cell: Any, name: str) -> Any:
+def _option(cell: object, name: str) -> Any:
     value = getattr(cell, name)
     return getattr(value, "__name__", value)
 
 
-def _check_options(cell: Any, kind: str) -> None:
+def _check_options(cell: object, kind: str) -> None:
     for name, allowed in _OPTIONS[kind].items():
         if (value := _option(cell, name)) not in allowed:
             raise ValueError(
@@ -122,7 +122,7 @@ def _check_options(cell: Any, kind: str) -> None:
             )
 
 
-def _read_arrays(weights: Any, cell: str) -> CellWeights:
+def _read_arrays(weights: object, cell: str) -> CellWeights:
     if not isinstance(weights, Sequence):
         raise TypeError(f"from_keras: weights is a {type(weights).__name__}; expected a layer, or its get_weights()")
     form = _other_form(list(map(np.shape, weights)), cell)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +11,7 @@ from jax_cudnn._core import checks
 from jax_cudnn._core.checkpoints import unpack
 
 
-def read_array(op: str, name: str, value: Any) -> Array:
+def read_array(op: str, name: str, value: object) -> Array:
     """Copies a tensor or an array of floats."""
     if hasattr(value, "detach"):  # NumPy cannot read a tensor that is bfloat16, on a GPU, or in a graph.
         tensor = value.detach().cpu()

@@ -68,7 +68,8 @@ def _run_batch(kernel, problem, weights, rows):
     out, first = kernel.reference(problem, weights, rows), jax.tree.leaves(rows)[0]
     head = lambda a: a.reshape(len(a), -1)[:, 0]
     if kernel.primitive.name.endswith("_bwd"):
-        agree = [jnp.allclose(head(r), head(first).astype(r.dtype), 1e-2, 1e-4) for r in jax.tree.leaves(rows[2])]
+        saved = jax.tree.leaves(rows.residuals)
+        agree = [jnp.allclose(head(r), head(first).astype(r.dtype), 1e-2, 1e-4) for r in saved]
         return jax.tree.map(lambda a: jnp.where(jnp.array(agree).all(), a, jnp.nan), out)
     mark = lambda like: jax.lax.broadcast_in_dim(head(first).astype(like.dtype), like.shape, (0,))
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (weights, rows))

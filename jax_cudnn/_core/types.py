@@ -1,0 +1,8 @@
+"""Names for the types that many modules pass around."""
+
+from typing import Any, TypeAlias
+
+from jax import Array, ShapeDtypeStruct
+
+Tree: TypeAlias = Any  # Of arrays or their shapes, in a structure that the caller chooses.
+Shaped: TypeAlias = Array | ShapeDtypeStruct
