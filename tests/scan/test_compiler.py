@@ -343,7 +343,7 @@ def test_a_refusal_within_a_library_names_the_line_that_called_it():
     cell = flax.linen.ConvLSTMCell(H, (3,))
     state = (jnp.zeros((B, 5, H)),) * 2
     params = cell.init(jax.random.key(0), state, state[0])
-    with pytest.raises(NotImplementedError, match=r"conv_general_dilated at \S*test_scan\.py:\d+"):
+    with pytest.raises(NotImplementedError, match=r"conv_general_dilated at \S*test_compiler\.py:\d+"):
         fused(lambda state, x: cell.apply(params, state, x), state, jnp.zeros((T, B, 5, H)))
 
 
