@@ -23,6 +23,7 @@ from support.gpus import GPUS
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=10)
 hypothesis.settings.load_profile("seeded")
 
@@ -97,6 +98,13 @@ def rng():
 @pytest.fixture
 def x64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def standard_promotion():
+    """For code of Flax's, Optax's or a user's that mixes dtypes."""
+    with jax.numpy_dtype_promotion("standard"):
         yield
 
 

@@ -134,8 +134,9 @@ def spoil(value: Array, bad: Array) -> Array:
 
 
 def promote(*arrays: Any) -> np.dtype:
-    """The dtype that `jnp` gives mixed float inputs."""
-    return jnp.result_type(*arrays)
+    """The dtype that `jnp` gives mixed arrays or dtypes by default, whatever `jax_numpy_dtype_promotion` is."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
 
 
 def accumulator(dtype: DTypeLike) -> np.dtype:

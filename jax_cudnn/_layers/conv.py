@@ -71,7 +71,7 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
         precision=layer.precision,
         implementation=layer.implementation,
     )
-    x = x.astype(jnp.promote_types(x.dtype, dtype))
+    x = x.astype(checks.promote(x.dtype, dtype))
     y = (_by_parts(convolve, x, kernel) if jnp.iscomplexobj(x) else convolve(x, kernel)).astype(dtype)
     if layer.padding == "CIRCULAR":
         for axis, stride in enumerate(strides, 1):

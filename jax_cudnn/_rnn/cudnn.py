@@ -62,7 +62,7 @@ def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: 
 
 
 def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
-    real = jnp.arange(sequence.shape[2])[None, None, :, None] < lengths[:, :, None, None]
+    real = jnp.arange(sequence.shape[2], dtype=lengths.dtype)[None, None, :, None] < lengths[:, :, None, None]
     return jnp.where(real, sequence, 0) if problem.ragged else sequence
 
 

@@ -82,7 +82,8 @@ def _entering(problem: Problem, y: Array, first: Array, lengths: Array, clear: A
     h, *of_reverse = (shifted(-1 if reverse else 1) for reverse in problem.reverses)
     if of_reverse:
         h = jnp.where(jnp.arange(2)[None, None, :, None] == 0, h, *of_reverse)
-    is_first = jnp.arange(y.shape[1])[None, :, None] == projection.first_steps(problem, lengths)[:, None]
+    steps = jnp.arange(y.shape[1], dtype=lengths.dtype)
+    is_first = steps[None, :, None] == projection.first_steps(problem, lengths)[:, None]
     h = jnp.where(is_first[..., None], first[:, None], h)
     return h if clear is None else jnp.where(clear[..., None], 0, h)
 

@@ -28,7 +28,7 @@ def of_outputs(problem: Problem, w_hr: Array, y: Array, state: State, lengths: A
     """Projects `[B, T, D, H]` and the final state."""
     y = jnp.einsum("btdh,dph->btdp", y, w_hr, precision=problem.precision)
     if problem.ragged:  # Padding stays 0 even under an infinite weight.
-        y = jnp.where((jnp.arange(y.shape[1])[None] < lengths[:, None])[..., None, None], y, 0)
+        y = jnp.where((jnp.arange(y.shape[1], dtype=lengths.dtype)[None] < lengths[:, None])[..., None, None], y, 0)
     return y, (xla.product(problem, state[0], w_hr, "bdh,dph->bdp"), state[1])
 
 

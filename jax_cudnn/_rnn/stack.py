@@ -80,7 +80,7 @@ def _run_batch(
     bad = (rows.lengths < 0) | (rows.lengths > x.shape[1])
     spoil = lambda a: checks.spoil(a, bad) if may_be_bad else a
     lengths = jnp.where(bad, 0, rows.lengths)  # A bad row then adds nothing to the weights' gradients.
-    real = jnp.arange(x.shape[1])[None] < lengths[:, None]
+    real = jnp.arange(x.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
     real = real if rows.mask is None else real & rows.mask
     x = jnp.where(real[..., None], spoil(x), 0) if problem.ragged else x
     resets = None if resets is None else resets & real

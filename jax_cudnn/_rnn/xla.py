@@ -85,7 +85,7 @@ def sweep(
     """Applies `advance(one direction's weights, [B, N] inputs, state)` over the real steps of `[B, T, D, N]` ones."""
     # Widened outside the loop, so that their gradients are summed over the steps in at least float32.
     weights = jax.tree.map(lambda w: w.astype(checks.accumulator(w.dtype)), weights)
-    real = jnp.arange(jax.tree.leaves(inputs)[0].shape[1])[:, None, None] < lengths[None, :, None]
+    real = jnp.arange(jax.tree.leaves(inputs)[0].shape[1], dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
 
     def one_direction(d: int, reverse: bool) -> tuple[State, Array]:
         own = jax.tree.map(lambda w: w[d], weights)

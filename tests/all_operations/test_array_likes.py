@@ -98,7 +98,7 @@ def test_layers_take_lists_tensors_and_params(library, name, dtype, rng):
         ("complex64", "complex64", dict(padding="VALID", transpose_kernel=True)),
     ],
 )
-def test_complex_conv_transpose(dtype, param_dtype, options, implementation, rng):
+def test_complex_conv_transpose(standard_promotion, dtype, param_dtype, options, implementation, rng):
     x = rng.normal(size=(2, 4, 3, 2)) @ [1, 1j]
     x = (x if dtype == "complex64" else x.real).astype(dtype)
     options = dict(options, strides=(2,), param_dtype=param_dtype, precision="highest", bias_init=nnx.initializers.ones)
@@ -122,7 +122,9 @@ def test_complex_conv_transpose(dtype, param_dtype, options, implementation, rng
         np.testing.assert_allclose(actual, right, atol=1e-4 * np.abs(right).max())
 
 
-def test_a_complex_conv_transpose_never_drops_the_imaginary_part():
+def test_a_complex_conv_transpose_never_drops_the_imaginary_part(
+    standard_promotion,
+):
     layer = jax_cudnn.linen.ConvTranspose(2, (3,), preferred_element_type=jnp.float32)
     with pytest.raises(TypeError, match="preferred_element_type is float32; expected None or a complex type"):
         layer.init(jax.random.key(0), np.ones((1, 2, 1), np.complex64))

@@ -96,7 +96,7 @@ def test_fused_gradients_of_a_row_of_more_than_2_to_the_31_elements(channels):
         assert y.size > 2**31
         in_last_rows = lambda a, count: lax.broadcasted_iota(np.int32, a.shape, 1) >= a.shape[1] - count
         dx, dkernel = pull_back(in_last_rows(y, 16).astype(y.dtype))  # They lie past element 2**31.
-        return (dx == 4 * channels * in_last_rows(x, 8)).all(), dkernel
+        return (dx == 4 * channels * in_last_rows(x, 8).astype(dx.dtype)).all(), dkernel
 
     dx_is_right, dkernel = gradients(jnp.ones((2, 2, channels, 8), jnp.bfloat16))
     assert dx_is_right and (dkernel == 8 * places[1]).all()

@@ -47,6 +47,13 @@ for name in ("jax_cudnn.nnx", "jax_cudnn.linen"):
     assert output.count("pip install 'jax-cudnn[flax]'") == 2
 
 
+@pytest.mark.extension
+@pytest.mark.parametrize("name, implementation", PAIRS)
+def test_x64_mixes_no_dtypes(x64, name, implementation):
+    """It makes int64 of a bare `arange`, which strict promotion then refuses beside int32."""
+    lower_for_cuda(train(function(name, implementation)), *arguments(name))
+
+
 @pytest.mark.parametrize("name", [name for name, implementation in PAIRS if implementation == "fused"])
 def test_vmap_is_one_launch(installed, name):
     """Over data and over an ensemble of weights, in both orders with `grad`."""

@@ -52,7 +52,7 @@ def params_of(layer):
         ("ConvTranspose", {"kernel_size": 2, "transpose_kernel": True, "use_bias": False}, {"kernel": (2, 5, 3)}),
     ],
 )
-def test_stored_tree(name, options, tree):
+def test_stored_tree(standard_promotion, name, options, tree):
     options = {**options, "param_dtype": jnp.bfloat16}
     state = jax.eval_shape(
         lambda: nnx.to_pure_dict(nnx.state(getattr(our_nnx, name)(3, 5, **options, rngs=nnx.Rngs(0))))
@@ -240,7 +240,7 @@ def test_conv_transpose_is_flaxs(rng, padding, transpose_kernel):
     ],
     ids=["no batch", "two batch axes and a mask", "bfloat16", "preferred_element_type"],
 )
-def test_conv_transpose_options_are_flaxs(rng, shape, options):
+def test_conv_transpose_options_are_flaxs(standard_promotion, rng, shape, options):
     assert_like_flax(rng.normal(size=shape).astype(np.float32), options)
 
 
@@ -314,3 +314,8 @@ def test_axis_names_follow_the_transposed_weights(given, stored):
 def test_from_torch_skips_the_dropout_stream():
     layer = our_nnx.GRU(3, 4, dropout=0.1, rngs=nnx.Rngs(0))
     assert_close(interop.from_torch(nnx.state(layer)), layer.get_weights(), 0)
+
+
+def test_a_narrow_recurrent_layer_works_under_strict_promotion():
+    layer = our_nnx.GRU(3, 5, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    assert layer(X)[0].dtype == jnp.float32

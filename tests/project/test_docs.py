@@ -25,7 +25,7 @@ DOCUMENTED = [getattr(module, name) for module in (jc, nnx, linen) for name in m
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
-def test_samples(page):
+def test_samples(standard_promotion, page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     if "import torch" in code:
         pytest.importorskip("torch")
@@ -69,14 +69,15 @@ def test_the_contrast_example(monkeypatch, tmp_path):
     assert after < before / 10
 
 
-def test_the_handwriting_example(monkeypatch, tmp_path, capsys):
+def test_the_handwriting_example(standard_promotion, monkeypatch, tmp_path, capsys):
     run_example(monkeypatch, "read_digits.py", "--steps", 400, "--output", tmp_path / "picture.png")
     greedy, beam = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert greedy < 8 and beam < 8
-    assert Image.open(tmp_path / "picture.png").width > 500
+    with Image.open(tmp_path / "picture.png") as picture:
+        assert picture.width > 500
 
 
-def test_the_ppo_example(monkeypatch, capsys):
+def test_the_ppo_example(standard_promotion, monkeypatch, capsys):
     ppo = run_example(monkeypatch, "ppo.py", "--updates", 10)
     results = re.findall(r"(With\w*) fuse_scans: [\d.]+ s .* last reward (.*)", capsys.readouterr().out)
     assert [run for run, reward in results if float(reward) > 0.7] == ["Without", "With"]  # A guess earns 0.25.
@@ -86,7 +87,7 @@ def test_the_ppo_example(monkeypatch, capsys):
     assert lines.count("scan: fused") == 3  # The rollout, the advantages, and the GRU in the loss.
 
 
-def test_the_transducer_example_starts_to_learn(monkeypatch, capsys):
+def test_the_transducer_example_starts_to_learn(standard_promotion, monkeypatch, capsys):
     run_example(monkeypatch, "transducer.py", "--steps", 30)
     first, last = map(float, re.findall(r"loss +([\d.]+)", printed := capsys.readouterr().out))
     assert last < first / 2 and re.search(r"error rate: [\d.]+%", printed)

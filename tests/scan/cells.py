@@ -121,8 +121,8 @@ def rate_network(draw, features, H):
     sign = jnp.where(jnp.arange(H) % 2, 1, -1).astype(p["h"].dtype)
 
     def step(p, v, x):
-        rate = jax.nn.softplus(v)
-        v = v + 0.2 * sigmoid(p["tau"]) * (rate @ (sign[:, None] * jnp.abs(p["h"])) + x[0] @ p["x"] - v)
+        rate, signs = jax.nn.softplus(v), sign.astype(p["h"].dtype)
+        v = v + 0.2 * sigmoid(p["tau"]) * (rate @ (signs[:, None] * jnp.abs(p["h"])) + x[0] @ p["x"] - v)
         return v, jnp.tanh(v) @ p["out"]
 
     return p, zeros(p["tau"], H), step

@@ -102,7 +102,7 @@ def delta_rule(w, h, x):
 
 def attention(w, h, x):
     """Reads a memory that is fixed over time, and differs from row to row."""
-    memory = jnp.tanh(jnp.arange(B)[:, None, None] + w[:4])
+    memory = jnp.tanh(jnp.arange(B, dtype=w.dtype)[:, None, None] + w[:4])
     scores = nn.softmax(jnp.einsum("bmh,bh->bm", memory, h @ w))
     return jnp.tanh(x + jnp.einsum("bm,bmh->bh", scores, memory))
 
@@ -312,7 +312,7 @@ REFUSED = {
     "dot_general .* has weights that change from step to step": lambda w, h, x: h @ (w + x[0]),
     "debug_callback .* has side effects": printing,
     "pure_callback .* cannot run for all steps at once": lambda w, h, x: h * jax.pure_callback(np.sin, x, x),
-    "convert_element_type .* works on int8": lambda w, h, x: x + h.astype("int8"),
+    "convert_element_type .* works on int8": lambda w, h, x: x + h.astype("int8").astype(x.dtype),
 }
 
 
