@@ -4,18 +4,16 @@ Use a new seed after any change to the plans' estimates. All matrix products are
 minutes at each size to tune its own.
 """
 
-import argparse
 import dataclasses
 import math
 import os
-import sys
 
 os.environ["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
 
 import numpy as np
-from bench_rnn import MEMORY_LIMIT, Shape, beside_pytorch
-from measure import jax, torch
-from run import describe
+import sampling
+from bench_rnn import Shape, beside_pytorch
+from measure import jax
 
 LEAST_RATIO = 0.95
 TYPES = [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "highest"), ("float64", None)]
@@ -50,32 +48,6 @@ def sample(seed: int, count: int) -> list[Shape]:
     return [draw(rng) for _ in range(count)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seed", type=int)
-    parser.add_argument("--points", type=int, default=60)
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu" or not torch.cuda.is_available():
-        sys.exit("The sample needs an NVIDIA GPU that both JAX and PyTorch can use.")
-    rows = [beside_pytorch(shape, LEAST_RATIO, native=())[0] for shape in sample(options.seed, options.points)]
-    for row in rows:
-        row.prepare()
-    points = []
-    while rows:
-        row = rows.pop(0)
-        points.append({"name": row.about, **row.measure()})
-        print(describe(points[-1]), f"| {points[-1]['MB']:.1f} MB", flush=True)
-    ratios = [point["ratio"] for point in points]
-    memory = [point["costs"]["Memory ratio"].value for point in points]
-    print(f"Ratios from {min(ratios):.2f} to {max(ratios):.2f}, with a median of {np.median(ratios):.2f}")
-    print(f"Memory from {min(memory):.2f} to {max(memory):.2f} of PyTorch's")
-    faults = {
-        "slower than a peer": sum(ratio < LEAST_RATIO for ratio in ratios),
-        "over the memory limit": sum(ratio > MEMORY_LIMIT for ratio in memory),
-        "wrong": sum(bool(point["wrong"]) for point in points),
-    }
-    sys.exit("; ".join(f"{count} points are {fault}" for fault, count in faults.items() if count) or 0)
-
-
 if __name__ == "__main__":
-    main()
+    options = sampling.parse(__doc__, points=60)
+    sampling.judge([beside_pytorch(shape, LEAST_RATIO, native=())[0] for shape in sample(options.seed, options.points)])

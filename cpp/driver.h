@@ -29,6 +29,8 @@ namespace jax_cudnn {
   X(cuGraphRetainUserObject, 11030)           \
   X(cuLaunchKernelEx, 11060)                  \
   X(cuMemAlloc, 3020)                         \
+  X(cuMemAllocAsync, 11020)                   \
+  X(cuMemFreeAsync, 11020)                    \
   X(cuMemcpyDtoDAsync, 3020)                  \
   X(cuMemcpyDtoHAsync, 3020)                  \
   X(cuMemsetD8Async, 3020)                    \

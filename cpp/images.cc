@@ -1,5 +1,6 @@
 #include "images.h"
 
+#include "graphs.h"
 #include "recent.h"
 
 namespace jax_cudnn {
@@ -7,16 +8,6 @@ namespace {
 
 // Never destroyed: at exit the CUDA context may already be gone.
 auto& images = *new Recent<std::string, Image>;
-
-// Lets a thread that is capturing a stream make calls that have nothing to do with that stream.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cuThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 ffi::Error Prepare(int device, const Code& code, Image& image) {
   if (!image.module) {
@@ -57,15 +48,9 @@ ffi::Error LoadImage(int device, const Code& code, std::shared_ptr<Image>* image
 
 ffi::Error KeepWhileInUse(CUstream stream, const std::shared_ptr<Image>& image) {
   if (image->is_permanent) return ffi::Error::Success();
-  CUstreamCaptureStatus status;
   CUgraph graph = nullptr;
-  RETURN_IF_ERROR(cuStreamGetCaptureInfo(stream, &status, nullptr, &graph, nullptr, nullptr));
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return ToError(cuEventRecord(image->last_launch, stream), "recording");
-  // The driver's thread may not call CUDA when it drops this. It does not: the table's pointer outlives all others.
-  const auto drop = [](void* held) { delete static_cast<std::shared_ptr<Image>*>(held); };
-  CUuserObject holder;
-  RETURN_IF_ERROR(cuUserObjectCreate(&holder, new auto(image), drop, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
-  return ToError(cuGraphRetainUserObject(graph, holder, 1, CU_GRAPH_USER_OBJECT_MOVE), "tying a kernel to its graph");
+  RETURN_IF_ERROR(FindRecording(stream, &graph));
+  return graph ? KeepWithGraph(graph, image) : ToError(cuEventRecord(image->last_launch, stream), "recording");
 }
 
 size_t CountImages(int device) { return images.Size(device); }

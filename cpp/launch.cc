@@ -20,7 +20,7 @@ struct Pointer {
 };
 struct TensorMap {
   int64_t offset, buffer, type, element_bytes, rank;
-  int64_t shape[5], box[5];  // The innermost axis first.
+  int64_t shape[5], box[5], gaits[5];  // The innermost axis first.
 };
 struct Geometry {
   int64_t grid[3], block[3], shared_bytes;
@@ -38,13 +38,14 @@ std::span<const Record> Records(Words words) {
 // Describes a dense tensor to the tensor memory accelerator. Its boxes are swizzled in lines of 128 bytes.
 ffi::Error Encode(const TensorMap& tensor, void* data, uint8_t* parameter) {
   cuuint64_t sizes[5], pitches[5], bytes = tensor.element_bytes;
-  cuuint32_t box[5], ones[5];
+  cuuint32_t box[5], gaits[5];
   for (int i = 0; i < tensor.rank; ++i) {
-    sizes[i] = tensor.shape[i], pitches[i] = bytes *= tensor.shape[i], box[i] = tensor.box[i], ones[i] = 1;
+    sizes[i] = tensor.shape[i], pitches[i] = bytes *= tensor.shape[i];
+    gaits[i] = tensor.gaits[i], box[i] = tensor.box[i] * gaits[i];
   }
   CUtensorMap map;
   RETURN_IF_ERROR(cuTensorMapEncodeTiled(&map, CUtensorMapDataType(tensor.type), tensor.rank, data, sizes, pitches, box,
-                                         ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                         gaits, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   std::memcpy(parameter, &map, sizeof map);
   return ffi::Error::Success();
@@ -76,7 +77,9 @@ ffi::Error Launch(CUstream stream, int32_t device, ffi::RemainingArgs operands, 
                   std::string_view kernel, std::string_view digest, Bytes image, std::string_view entry,
                   Words geometry_words, Bytes packed, Words starts, Words pointers, Words tensor_maps, Words zeroed) {
   REQUIRE(cuLaunchKernelEx, "the NVIDIA driver is too old; update it to 525 or later");
-  REQUIRE(Records<Geometry>(geometry_words).size() == 1, "this program was lowered by another version of jax_cudnn");
+  REQUIRE(Records<Geometry>(geometry_words).size() == 1 &&
+              Records<TensorMap>(tensor_maps).size_bytes() == tensor_maps.size() * sizeof(int64_t),
+          "this program was lowered by another version of jax_cudnn");
   const Geometry& geometry = Records<Geometry>(geometry_words).front();
   std::vector<In> buffers;
   for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<In>(i));

@@ -18,10 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
+from conv import ways as conv_ways
 from ctc import problems as ctc_problems
 from decode import problems as decode_problems
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks, extension
+from jax_cudnn._conv import fused as conv_fused
+from jax_cudnn._conv.problem import Axis
+from jax_cudnn._conv.problem import Problem as Convolution
+from jax_cudnn._core import extension, numerics
 from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.sweep import Sweep
 from norm import problems as norm_problems
@@ -78,7 +82,7 @@ def rnn(dtype):
         normal = lambda *shape, dtype=dtype: rng.normal(0, 0.1, (1, *shape)).astype(jnp.dtype(dtype))
         gates = hidden * problem.cell.gates
         weights = jc.CellWeights(normal(1, gates, 8), normal(1, gates, hidden), normal(1, gates), normal(1, gates))
-        state = (normal(batch, 1, hidden, dtype=checks.accumulator(dtype)),) * problem.cell.states
+        state = (normal(batch, 1, hidden, dtype=numerics.accumulator(dtype)),) * problem.cell.states
         inputs = fused.Inputs(normal(batch, 3, 8), state, (normal(batch, 3, 1, gates),) * 2)
         indices = rng.choice([-1, 0, 1, 2, 3, 2**31 - 1], (1, batch)).astype(np.int32), normal(batch, 3, 1) > 0.1
         yield partial(_both_sweeps, problem, forcing(kind, i)), (weights, inputs, indices)
@@ -149,7 +153,7 @@ def _transduce(floats, labels, frames, counts):
 
 
 def conv(dtype):
-    # The size of x, the window, the stride, the result's channels, the features and the groups.
+    # The size of y, the window, the stride, the channels, the features and the groups.
     layers = [
         ((9, 11), 5, 2, 3, 20, 1),
         ((9, 11), 7, 3, 6, 40, 1),
@@ -161,16 +165,37 @@ def conv(dtype):
         ((30, 31), 3, 2, 264, 72, 1),
         ((40, 41), 3, 2, 128, 72, 1),
     ]
-    for size, window, stride, channels, features, groups in layers:
-        shapes = (3, *size, features), (*[window] * len(size), channels // groups, features)
-        arrays = [rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes]
-        options = {
-            "strides": stride,
-            "padding": 1,
-            "groups": groups,
-            "precision": "highest" if features == 16 else None,
-        }
-        yield partial(jc.conv_transpose, **options, implementation="fused"), arrays
+    for layer in layers:
+        problem = _convolution(dtype, *layer, precision="highest" if layer[4] == 16 else "default")
+        yield partial(_in_ways, ["boxes", "phases", "direct"], 0, problem), _operands(problem)[1:]
+    if dtype == "float64" or cuda.target().capability < (8, 0):
+        return
+    # All three passes. In both layouts, lines are aligned and not, and random tilings take each kind of fragment.
+    layers = [((8, 16), 4, 2, 16, 32, 1), ((7, 9), 5, 2, 3, 21, 1), ((136,), 4, 2, 40, 64, 1)]
+    for seed, (channels_first, layer) in enumerate(itertools.product((False, True), layers)):
+        problem = dataclasses.replace(_convolution(dtype, *layer), channels_first=channels_first)
+        x, *others = _operands(problem)
+        yield partial(_in_ways, ["boxes"] * (seed == 2) + ["gather"], seed, problem), (*others, x)
+
+
+def _convolution(dtype, out, window, stride, channels, features, groups, precision="default"):
+    axes = tuple(Axis((n - 1) * stride + window - 2, n, window, stride, 1, 1) for n in out)
+    return Convolution(
+        axes, 3, channels, features, groups, False, False, jnp.dtype(dtype), jax.lax.Precision(precision)
+    )
+
+
+def _operands(problem):
+    shapes = problem.x_shape(problem.batch), problem.kernel_shape, problem.y_shape(problem.batch)
+    return [rng.normal(size=shape).astype(problem.dtype) for shape in shapes]
+
+
+def _in_ways(names, seed, problem, kernel, y, x=None):
+    with conv_ways.forcing(*names, seed=seed):
+        gradients = (
+            () if x is None else (conv_fused._forward(problem, x, kernel), conv_fused._filter_grad(problem, x, y))
+        )
+        return conv_fused._data_grad(problem, kernel, y), *gradients
 
 
 def norm(dtype):

@@ -171,7 +171,8 @@ def plans(options):
 
     def one_call(dilation):  # It changes nothing in a window of 1, but makes a problem of its own.
         ints = {"strides": np.ones(2, int), "padding": np.zeros(2, int), "dilation": np.array([1, dilation])}
-        return jax.ffi.ffi_call("jax_cudnn_conv_forward", x)(x, kernel, **ints, tf32=False, autotune=False)
+        results = x, jax.ShapeDtypeStruct((2**20,), np.uint8)  # With a workspace.
+        return jax.ffi.ffi_call("jax_cudnn_conv_forward", results)(x, kernel, **ints, tf32=False, autotune=False)[0]
 
     def many_calls(index):
         first = 1 + 1100 * (index % 3)

@@ -5,7 +5,6 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "cudnn/handle.h"
@@ -20,8 +19,9 @@ using Tensors = std::array<void*, 3>;  // Indexed by Pass.
 struct Convolution {
   Pass pass;
   FloatType type;
-  bool tf32;
-  int64_t alignment;                           // Of all three tensors, in bytes.
+  bool tf32, autotune;
+  int64_t workspace_limit;
+  int64_t alignment = 16;                      // Of all three tensors, in bytes.
   std::array<std::vector<int64_t>, 3> shapes;  // x [N, *size, C], w [K, *window, C/groups], y [N, *out, K]
   std::vector<int64_t> strides, padding, dilation;
 
@@ -35,7 +35,6 @@ using NodePtr = std::shared_ptr<Node>;
 struct Plan {
   NodePtr node;
   int64_t workspace_bytes = 0;
-  std::optional<bool> is_one_step;  // Unknown until it has run.
 
   ffi::Error Execute(cudnnHandle_t handle, Tensors tensors, void* workspace) const;
 };

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn._conv import cudnn, fused, xla
 from jax_cudnn._conv.problem import Axis, Problem
-from jax_cudnn._core import checks, dispatch, sharding
+from jax_cudnn._core import checks, dispatch, numerics, sharding
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -224,7 +224,7 @@ def _check_input_size(index: int, axis: Axis, pair: tuple[int, ...] | None, inpu
 def _precision(name: str, value: Any) -> lax.Precision:
     """Convolutions know only three levels, where `jnp.dot` also takes pairs and algorithms."""
     value = checks.precision(name, value)
-    if not checks.allows_tf32(value):
+    if not numerics.allows_tf32(value):
         return lax.Precision.HIGHEST
     lowest = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
     is_lowest = all(part in lowest for part in (value if isinstance(value, tuple) else [value]))
@@ -242,7 +242,7 @@ def _describe(
         groups=int(groups),
         flip=checks.static_bool(name, "flip", flip),
         channels_first=bool(channels_first),
-        dtype=checks.promote(data, kernel),
+        dtype=numerics.promote(data, kernel),
         precision=_precision(name, precision),
     )
 

@@ -1,10 +1,13 @@
 """Plans `kernels/boxes.cuh`, whose header explains phases, boxes and tiles."""
 
+import dataclasses
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._conv import costs
 from jax_cudnn._conv.plan import Plan, View, divisor, padded
 from jax_cudnn._conv.problem import Axis, Problem
 from jax_cudnn._cuda import ceil_div
@@ -14,6 +17,7 @@ _THREADS = 2 * WARPGROUP_THREADS + 32  # Two warpgroups multiply, and one warp f
 _CLUSTER = 2
 _BARRIER_BYTES = 1024  # Left for static shared memory.
 _MOST_STRIDE = 16
+_LONGEST_GAIT, _LONGEST_BOX = 8, 256  # That TMA takes on an axis.
 _MOST_PAIRS = 2**30 - 1  # Tiles are counted in an int.
 
 
@@ -35,12 +39,27 @@ def suits(problem: Problem, gpu: cuda.Gpu) -> bool:
     return is_hopper and is_wide and merged.suits_tensor_cores and all(a.stride <= _MOST_STRIDE for a in merged.axes)
 
 
-def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
+def mirrored(problem: Problem) -> Problem:
+    """The forward pass as a data gradient of stride 1, but for the gait at which it reads."""
+    merged = problem.merged()
+    axes = tuple(Axis(a.out, a.size, a.window, 1, -a.dilation, -a.low) for a in merged.axes)
+    return dataclasses.replace(merged, axes=axes, channels=merged.features, features=merged.channels)
+
+
+def suits_forward(problem: Problem, gpu: cuda.Gpu) -> bool:
+    return suits(mirrored(problem), gpu) and all(axis.stride <= _LONGEST_GAIT for axis in problem.merged().axes)
+
+
+def plan_forward(problem: Problem, gpu: cuda.Gpu) -> Plan:
+    return plan(mirrored(problem), gpu, gaits=tuple(axis.stride for axis in problem.merged().with_axes(3)))
+
+
+def plan(given: Problem, gpu: cuda.Gpu, gaits: tuple[int, ...] = (1, 1, 1)) -> Plan:
     itemsize, clusters = given.dtype.itemsize, gpu.multiprocessors // _CLUSTER
     line, widest = LINE_BYTES // itemsize, 512 // itemsize
     problem = padded(given.merged(), line if given.groups > 1 else given.vector)  # No line reaches into another group.
-    shapes = (128, widest), (256, widest // 2), (128, widest // 2), (256, 64)
-    tiling = min((_tiling(problem, *shape) for shape in shapes), key=lambda tiling: _cycles(tiling, clusters))
+    shapes = (128, widest), (256, widest // 2), (128, widest // 2), (256, 64), (128, 192)
+    tiling = min((_tiling(problem, gaits, *shape) for shape in shapes), key=lambda tiling: _cycles(tiling, clusters))
     if tiling.pairs > _MOST_PAIRS:
         raise NotImplementedError("the fused convolution takes fewer than 2**31 tiles; use implementation='xla'")
 
@@ -51,29 +70,32 @@ def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
 
     channels = problem.channels // problem.groups
     layout = {
-        "axes": list(map(_box_axis, problem.axes, tiling.box[1:])),
+        "axes": list(map(_box_axis, problem.axes, tiling.box[1:], gaits)),
         "panels": divisor(ceil_div(channels, tiling.channels)),
         "groups": divisor(problem.groups),
         "rows": tiling.box[0],
         "pairs": tiling.pairs,
     }
     views = {
-        "dy": View((problem.features, *problem.out[::-1], problem.batch), (line, *tiling.box[::-1])),
+        "dy": View((problem.features, *problem.out[::-1], problem.batch), (line, *tiling.box[::-1]), (1, *gaits[::-1])),
         "kernel": View((problem.features, channels, math.prod(problem.window)), (line, tiling.channels // _CLUSTER, 1)),
     }
     sizes = tiling.places, tiling.channels, stages, _THREADS, _CLUSTER, shared_bytes
     kernel = f"conv::BoxesKernel<{cuda.ctype(problem.dtype)}, {', '.join(map(str, sizes))}>"
     grid = cuda.Grid(_CLUSTER * min(tiling.pairs, clusters), _THREADS, shared_bytes, _CLUSTER)
-    return Plan(problem, "_conv/kernels/boxes.cuh", kernel, grid, layout, views)
+    steps = ceil_div(problem.features // problem.groups, line) * math.prod(problem.window) / problem.phases
+    running = 1.07 * steps * _cycles(tiling, clusters) + 3000 * ceil_div(tiling.pairs, clusters)
+    cycles = 5100 + costs.overlapped(running, 0.0004 * problem.all_bytes)
+    return Plan(problem, "_conv/kernels/boxes.cuh", kernel, grid, layout, cycles, views)
 
 
-def _tiling(problem: Problem, places: int, channels: int) -> _Tiling:
+def _tiling(problem: Problem, gaits: tuple[int, ...], places: int, channels: int) -> _Tiling:
     cells = problem.batch, *map(_cells, problem.axes)
 
     def pairs(box: tuple[int, ...]) -> int:
         return ceil_div(math.prod(map(ceil_div, cells, box)), _CLUSTER)
 
-    box = min(_boxes(places), key=pairs)
+    box = min((box for box in _boxes(places) if max(map(operator.mul, box[1:], gaits)) <= _LONGEST_BOX), key=pairs)
     panels = ceil_div(problem.channels // problem.groups, channels)
     return _Tiling(places, channels, box, pairs(box) * problem.groups * panels * problem.phases)
 
@@ -100,7 +122,7 @@ def _cells(axis: Axis) -> int:
     return ceil_div(axis.size, axis.stride)
 
 
-def _box_axis(axis: Axis, extent: int) -> dict[str, Any]:
+def _box_axis(axis: Axis, extent: int, gait: int) -> dict[str, Any]:
     taps = [{"w": 0, "offset": 0, "count": 0}] * _MOST_STRIDE  # By phase. Some may have none.
     for w in range(min(axis.tap_step, axis.window)):
         cell, phase = divmod(w * axis.dilation - axis.low, axis.stride)
@@ -111,5 +133,6 @@ def _box_axis(axis: Axis, extent: int) -> dict[str, Any]:
         "extent": divisor(extent),
         "tap_step": axis.tap_step,
         "out_step": axis.out_step,
+        "gait": gait,
         "taps": taps,
     }

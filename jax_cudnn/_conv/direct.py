@@ -13,7 +13,7 @@ _THREADS = 128
 _ROWS = 4  # Of the batch, to a thread.
 
 
-def plan(given: Problem) -> Plan:
+def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
     problem = padded(given)
     channels, features = problem.channels // problem.groups, problem.features // problem.groups
     is_depthwise = channels == features == 1 and problem.groups % problem.vector == 0
@@ -34,4 +34,6 @@ def plan(given: Problem) -> Plan:
     }
     variant = f"{cuda.ctype(problem.dtype)}, {vector}, {str(is_depthwise).lower()}, {_THREADS}, {_ROWS}"
     grid = cuda.Grid(ceil_div(threads, _THREADS), _THREADS)
-    return Plan(problem, "_conv/kernels/direct.cuh", f"conv::DirectKernel<{variant}>", grid, layout)
+    work = 0.143 * problem.places * problem.kernel_elements + 0.54 * math.prod(problem.x_shape(problem.batch))
+    cycles = 5900 + work / gpu.multiprocessors / math.sqrt(vector if is_depthwise else 1)
+    return Plan(problem, "_conv/kernels/direct.cuh", f"conv::DirectKernel<{variant}>", grid, layout, cycles)

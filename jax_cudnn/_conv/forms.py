@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cudnn._conv.problem import Axis, Problem
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 
 AddAt = Callable[[Array, Array, Sequence[Array]], Array]  # (total, update, start) -> total
 
@@ -84,7 +84,7 @@ def subpixel(problem: Problem, dy: Array, kernel: Array) -> Array:
 
 def gathered(problem: Problem, dy: Array, kernel: Array) -> Array:
     """For a depthwise layer that `covers_cells`, and few: one sum, written out, which XLA computes in a single pass."""
-    axes, wide = problem.axes, checks.accumulator(dy.dtype)
+    axes, wide = problem.axes, numerics.accumulator(dy.dtype)
     margins = [_cells(axis) - axis.out for axis in axes]
     padded = pad(dy, [(margin, margin) for margin in margins])
     # All factors broadcast to [N, cells, stride, cells, stride, ..., C].
@@ -136,7 +136,7 @@ def by_example(problem: Problem, dy: Array, kernel: Array) -> Array:
 
 def channels_first(problem: Problem, dy: Array, kernel: Array) -> Array:
     """`by_example` for one group with channels first, where neither it nor its gradients transpose the data."""
-    wide = checks.accumulator(dy.dtype)  # Widened outside the loops, so that the gradients are summed in it too.
+    wide = numerics.accumulator(dy.dtype)  # Widened outside the loops, so that the gradients are summed in it too.
     offsets, phases, pieces, is_real = _pieces(problem, jnp.moveaxis(kernel.astype(wide), (0, 1), (-1, -2)))
     starts = np.column_stack([phases, 0 * phases, offsets]).astype(np.int32)
 
@@ -178,7 +178,7 @@ def _goes_by_cell(problem: Problem) -> bool:
 
 def _product(problem: Problem, dy: Array, piece: Array) -> Array:
     """`[N, *out, K]` and `[phases, C/groups, K]` give `[N, *out, phases, C]`, in at least float32."""
-    wide = checks.accumulator(dy.dtype)
+    wide = numerics.accumulator(dy.dtype)
     if problem.is_depthwise:
         return dy.astype(wide)[..., None, :] * lax.expand_dims(piece[:, 0].astype(wide), range(dy.ndim - 1))
     multiply = functools.partial(jnp.einsum, precision=problem.precision, preferred_element_type=wide)

@@ -1,55 +1,29 @@
-"""The data gradient in one of our three kernels: `boxes`, `phases` or `direct`. Its gradients are cuDNN's."""
+"""All three passes, each in the way that `choice.py` finds quickest for the arrays at hand."""
 
 import dataclasses
 
-import numpy as np
 from jax import Array
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._conv import boxes, cells, cudnn, direct, phases, rule
-from jax_cudnn._conv.layouts import DATA, KERNEL, transposing
-from jax_cudnn._conv.plan import Plan
+from jax_cudnn._conv import choice, cudnn, rule
 from jax_cudnn._conv.primitives import MOST_ROWS, Passes
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core.dispatch import Implementation
 
 
-def plan(problem: Problem, gpu: cuda.Gpu) -> Plan:
-    """Plans for the first kernel that suits. `problem.batch` must be the real one."""
-    if boxes.suits(problem, gpu):
-        return boxes.plan(problem, gpu)
-    return phases.plan(problem, gpu) if phases.suits(problem, gpu) else direct.plan(problem)
-
-
-@transposing((KERNEL, DATA), DATA)
 def _data_grad(given: Problem, kernel: Array, y: Array) -> Array:
-    planned = plan(dataclasses.replace(given, batch=len(y)), cuda.target())
-    problem = planned.problem
-    channels, features = problem.channels // problem.groups, problem.features // problem.groups
-    y = y.reshape(len(y), *problem.out, problem.groups, -1)
-    kernel = kernel.reshape(*problem.window, channels, problem.groups, -1)
-    arrays = {"dy": cells.round_up(y, -1, features), "kernel": cells.round_up(kernel, -1, features)}
-    dx = cuda.Output((len(y), *problem.size, problem.groups, channels), y.dtype)
-    sizes = {"groups": problem.groups, "channels": channels, "features": features}
-    params = {"batch": np.int64(len(y)), "axes": problem.axes, **sizes, **arrays, "dx": dx}
-    tensor_maps = {name: cuda.TensorMap(arrays[name], *view) for name, view in planned.views.items()}
-    x = cuda.launch(planned.header, planned.kernel, planned.grid, params, tensor_maps | planned.layout)[dx]
-    return x.reshape(len(y), *given.size, given.channels)
+    problem = dataclasses.replace(given, batch=len(y))
+    return choice.data_grad(problem, cuda.target()).run(problem, kernel, y)
 
 
-def _has_cells(problem: Problem) -> bool:
-    """Cells are padded, which must not be what makes a row too large for most of cuDNN's engines."""
-    return rule.suits_cells(problem) and (cudnn.fits(cells.over_cells(problem)) or not cudnn.fits(problem))
+def _forward(given: Problem, x: Array, kernel: Array) -> Array:
+    problem = dataclasses.replace(given, batch=len(x))
+    return choice.gradients(problem, cuda.target()).forward.run(problem, x, kernel)
 
 
-@transposing((DATA, KERNEL), DATA)
-def _forward(problem: Problem, x: Array, kernel: Array) -> Array:
-    return (cells if _has_cells(problem) else cudnn).forward(problem, x, kernel)
-
-
-@transposing((DATA, DATA), KERNEL)
-def _filter_grad(problem: Problem, x: Array, y: Array) -> Array:
-    return (cells if _has_cells(problem) else cudnn).filter_grad(problem, x, y)
+def _filter_grad(given: Problem, x: Array, y: Array) -> Array:
+    problem = dataclasses.replace(given, batch=len(x))
+    return choice.gradients(problem, cuda.target()).filter_grad.run(problem, x, y)
 
 
 def _declines(problem: Problem) -> str | None:

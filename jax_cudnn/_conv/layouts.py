@@ -1,4 +1,4 @@
-"""Lets a pass that is written for channels last take channels first too, through transposes."""
+"""Lets a pass that is written for one layout take the other too, through transposes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,15 +23,30 @@ DATA = ChannelAxes(first=(1,), last=(-1,))
 KERNEL = ChannelAxes(first=(0, 1), last=(-1, -2))
 
 
-def transposing(operands: tuple[ChannelAxes, ChannelAxes], result: ChannelAxes) -> Callable[[Pass], Pass]:
-    def wrap(run: Pass) -> Pass:
-        def in_either_layout(problem: Problem, *arrays: Array) -> Array:
-            if not problem.channels_first:
+class Signature(NamedTuple):
+    """What a pass takes and gives."""
+
+    first: ChannelAxes
+    second: ChannelAxes
+    result: ChannelAxes
+
+    def in_layout(self, run: Pass, channels_first: bool = False) -> Pass:
+        """Wraps a pass that needs this layout."""
+
+        def in_either(problem: Problem, *arrays: Array) -> Array:
+            if problem.channels_first == channels_first:
                 return run(problem, *arrays)
-            moved = (jnp.moveaxis(array, axes.first, axes.last) for array, axes in zip(arrays, operands))
-            out = run(dataclasses.replace(problem, channels_first=False), *moved)
-            return jnp.moveaxis(out, result.last, result.first)
+            moved = (_move(array, axes, channels_first) for array, axes in zip(arrays, self))
+            result = run(dataclasses.replace(problem, channels_first=channels_first), *moved)
+            return _move(result, self.result, problem.channels_first)
 
-        return in_either_layout
+        return in_either
 
-    return wrap
+
+DATA_GRAD = Signature(KERNEL, DATA, DATA)
+FORWARD = Signature(DATA, KERNEL, DATA)
+FILTER_GRAD = Signature(DATA, DATA, KERNEL)
+
+
+def _move(array: Array, axes: ChannelAxes, to_first: bool) -> Array:
+    return jnp.moveaxis(array, axes.last, axes.first) if to_first else jnp.moveaxis(array, axes.first, axes.last)

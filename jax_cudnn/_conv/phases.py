@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._conv import costs
 from jax_cudnn._conv.plan import Divisor, Plan, divisor, padded
 from jax_cudnn._conv.problem import Axis, Problem
 from jax_cudnn._cuda import ceil_div
@@ -75,7 +76,12 @@ def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
     kernel = f"conv::PhasesKernel<{cuda.ctype(problem.dtype)}, {', '.join(map(str, sizes))}>"
     blocks = ceil_div(all_strips, strips) * problem.groups * panels
     grid = cuda.Grid(blocks, 32 * _WARPS_DOWN * warps_across, stages * stage_bytes + list_bytes)
-    return Plan(problem, "_conv/kernels/phases.cuh", kernel, grid, layout)
+    boxes = math.prod(ceil_div(axis.taps, box) for axis, box in zip(problem.axes, (1, box_height, box_width)))
+    products = 49 * chunks * math.prod(axis.taps for axis in problem.axes) * costs.slowness(gpu)
+    each = columns // 16 * (products + (380 if layout["vectors"] else 1140)) + boxes * sources * (2.5 * chunks + 2.8)
+    running = (ceil_div(blocks, gpu.multiprocessors) + 0.5) * each
+    cycles = 6300 + costs.overlapped(running, 0.000375 * problem.all_bytes)
+    return Plan(problem, "_conv/kernels/phases.cuh", kernel, grid, layout, cycles)
 
 
 def _box(axis: Axis, most: int) -> int:

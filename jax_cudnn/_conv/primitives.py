@@ -1,7 +1,7 @@
 """A convolution's three passes as primitives. Each is linear in both operands, and transposes into the other two."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,9 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import ad
 
 from jax_cudnn._conv import xla
-from jax_cudnn._conv.layouts import DATA, KERNEL, ChannelAxes, Pass
+from jax_cudnn._conv.layouts import DATA_GRAD, FILTER_GRAD, FORWARD, Pass, Signature
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.kernel import MULTILINEAR, Kernel, Results
 from jax_cudnn._core.sharding import Axes
 
 Declines = Callable[[Problem], str | None]
@@ -29,24 +29,24 @@ class Passes:
 
     def __init__(self, name: str, declines: Declines, *, data_grad: Pass, forward: Pass, filter_grad: Pass) -> None:
         with_groups = partial(_with_groups, declines)
-        make = partial(Kernel, reference=None, takes=lambda problem, groups, rows: rows <= MOST_ROWS)
+        make = partial(Kernel, reference=MULTILINEAR, takes=lambda problem, groups, rows: rows <= MOST_ROWS)
         self._data_grad = make(
             f"{name}_data_grad",
             shapes=lambda p, kernel, y: Results(rows=ShapeDtypeStruct(p.x_shape(y.shape[0]), y.dtype)),
-            launch=lambda p, kernel, y: Results(rows=with_groups(data_grad, (KERNEL, DATA, DATA), p, kernel, y)),
+            launch=lambda p, kernel, y: Results(rows=with_groups(data_grad, DATA_GRAD, p, kernel, y)),
             transpose=self._transpose_data_grad,
             plain=lambda p, kernel, y: Results(rows=xla.data_grad(p, y, kernel)),
         )
         self._forward = make(
             f"{name}_forward",
             shapes=lambda p, kernel, x: Results(rows=ShapeDtypeStruct(p.y_shape(x.shape[0]), x.dtype)),
-            launch=lambda p, kernel, x: Results(rows=with_groups(forward, (DATA, KERNEL, DATA), p, x, kernel)),
+            launch=lambda p, kernel, x: Results(rows=with_groups(forward, FORWARD, p, x, kernel)),
             transpose=self._transpose_forward,
         )
         self._filter_grad = make(
             f"{name}_filter_grad",
             shapes=lambda p, _, rows: Results(sums=ShapeDtypeStruct(p.kernel_shape, rows[0].dtype)),
-            launch=lambda p, _, rows: Results(sums=with_groups(filter_grad, (DATA, DATA, KERNEL), p, *rows)),
+            launch=lambda p, _, rows: Results(sums=with_groups(filter_grad, FILTER_GRAD, p, *rows)),
             transpose=self._transpose_filter_grad,
         )
 
@@ -70,16 +70,16 @@ class Passes:
         return None, (None, self._forward(problem, kernel.sums, x, axes).rows)
 
 
-def _with_groups(
-    declines: Declines, run: Pass, kinds: Sequence[ChannelAxes], problem: Problem, *arrays: Array
-) -> Array:
-    """Runs `G` convolutions as one with `G` times the groups. `kinds` describes both operands, and then the result."""
+def _with_groups(declines: Declines, run: Pass, signature: Signature, problem: Problem, *arrays: Array) -> Array:
+    """Runs `G` convolutions as one with `G` times the groups."""
     count = arrays[0].shape[0]
+    if count == 1:
+        return run(problem, *(a[0] for a in arrays))[None]
     wider = dataclasses.replace(problem, **{n: count * getattr(problem, n) for n in ("channels", "features", "groups")})
-    if count > 1 and declines(wider):
+    if declines(wider):
         halves = zip(*(jnp.split(a, [count // 2]) for a in arrays))
-        return jnp.concatenate([_with_groups(declines, run, kinds, problem, *half) for half in halves])
+        return jnp.concatenate([_with_groups(declines, run, signature, problem, *half) for half in halves])
     rank = len(problem.axes) + 2
-    *grouped, at = ((kind.first if problem.channels_first else kind.last)[0] % rank for kind in kinds)
+    *grouped, at = ((axes.first if problem.channels_first else axes.last)[0] % rank for axes in signature)
     result = run(wider, *(lax.collapse(jnp.moveaxis(a, 0, axis), axis, axis + 2) for a, axis in zip(arrays, grouped)))
     return jnp.moveaxis(result.reshape(*result.shape[:at], count, -1, *result.shape[at + 1 :]), at, 0)

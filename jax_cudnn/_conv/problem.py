@@ -107,6 +107,27 @@ class Problem(BaseProblem):
         return math.prod(self.window) * self.channels * self.features // self.groups
 
     @property
+    def places(self) -> int:
+        """Of `y`, in all rows."""
+        return self.batch * math.prod(self.out)
+
+    @property
+    def x_bytes(self) -> int:
+        return math.prod(self.x_shape(self.batch)) * self.dtype.itemsize
+
+    @property
+    def y_bytes(self) -> int:
+        return self.places * self.features * self.dtype.itemsize
+
+    @property
+    def kernel_bytes(self) -> int:
+        return self.kernel_elements * self.dtype.itemsize
+
+    @property
+    def all_bytes(self) -> int:
+        return self.x_bytes + self.y_bytes + self.kernel_bytes
+
+    @property
     def vector(self) -> int:
         """The elements in 16 bytes. Tensor cores are fed channels in such multiples."""
         return 16 // self.dtype.itemsize

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cudnn._conv import forms
-from jax_cudnn._conv.layouts import DATA, KERNEL, transposing
+from jax_cudnn._conv import forms, layouts
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 
 Form = Callable[[Problem, Array, Array], Array]
 _MOST_GATHERED_CELLS = 49
@@ -39,7 +38,7 @@ def data_grad(problem: Problem, dy: Array, kernel: Array) -> Array:
     return transposed(dy, kernel)
 
 
-@transposing((DATA, KERNEL), DATA)
+@layouts.Signature(layouts.DATA, layouts.KERNEL, layouts.DATA).in_layout
 def _channels_last(problem: Problem, dy: Array, kernel: Array) -> Array:
     if any(map(jax.export.is_symbolic_dim, kernel.shape)):
         return forms.dilated(problem, dy, kernel)
@@ -100,7 +99,7 @@ def _form_of_result(problem: Problem) -> Form:
 
 def _transposable(problem: Problem, dy: Array, kernel: Array) -> Array:
     """Widened outside the loop, so that the gradient in `dy` is summed in at least float32."""
-    wide = checks.accumulator(dy.dtype)
+    wide = numerics.accumulator(dy.dtype)
     return forms.overlap_add(problem, dy.astype(wide), kernel.astype(wide), forms.add_padded).astype(dy.dtype)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, numerics
 
 
 class Targets(NamedTuple):
@@ -89,9 +89,9 @@ def targets(
 ) -> Targets:
     """Fills in missing lengths, gives empty labels one column, and makes bad rows harmless."""
     max_labels = labels.shape[1]
-    counts = count_unpadded(labels) if counts is None else checks.to_int32(counts)
-    frames = jnp.full_like(counts, max_frames) if frames is None else checks.to_int32(frames)
-    labels = checks.to_int32(labels)
+    counts = count_unpadded(labels) if counts is None else numerics.to_int32(counts)
+    frames = jnp.full_like(counts, max_frames) if frames is None else numerics.to_int32(frames)
+    labels = numerics.to_int32(labels)
     if max_labels == 0:
         labels = jnp.pad(labels, [(0, 0), (0, 1)])
     real = indices(labels.shape[1])[None] < counts[:, None]
@@ -106,7 +106,7 @@ def split(labels: Array, lengths: Array, width: int, vocabulary: int, blank: int
     A length out of range spoils all later rows too, as their starts are unknown. Labels left over spoil the last row.
     """
     total, batch = labels.shape[0], lengths.shape[0]
-    labels, lengths = jnp.pad(checks.to_int32(labels), (0, 1), constant_values=-1), checks.to_int32(lengths)
+    labels, lengths = jnp.pad(numerics.to_int32(labels), (0, 1), constant_values=-1), numerics.to_int32(lengths)
     ends = jnp.cumsum(lengths)
     starts = ends - lengths
     is_lost = jnp.cumsum((lengths < 0) | (lengths > total) | (ends > total)) > 0

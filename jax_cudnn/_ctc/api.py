@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_cudnn._core import checks, sharding, transcripts
+from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._ctc import cudnn, fused, paths, xla
 from jax_cudnn._ctc.problem import Problem, Targets
@@ -179,7 +179,7 @@ def _check(
     normalize = checks.static_bool(name, "normalize", normalize)
     labels, label_lengths, width = transcripts.check(name, labels, label_lengths, shape, blank, time_major)
     logit_lengths = checks.lengths(name, "logit_lengths", logit_lengths, *shape[:2])
-    problem = Problem(shape, width, checks.promote(logits), blank, bool(time_major), normalize, zero_infinity)
+    problem = Problem(shape, width, numerics.promote(logits), blank, bool(time_major), normalize, zero_infinity)
     return problem, logits, labels, logit_lengths, label_lengths
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.types import Shaped
@@ -85,7 +85,7 @@ def _redo(
 
 
 def _shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -> tuple[Any, Any]:
-    dtype = checks.accumulator(logits.dtype)
+    dtype = numerics.accumulator(logits.dtype)
     losses = ShapeDtypeStruct(logits.shape[:1], dtype)
     return losses, (losses, ShapeDtypeStruct(logits.shape, dtype))
 
@@ -93,7 +93,7 @@ def _shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Any]:
     with jax.enable_x64(True):
         *wide, beyond = _corrected(problem, logits.astype(jnp.float64), targets)
-        losses, gradient = (a.astype(checks.accumulator(logits.dtype)) for a in wide)
+        losses, gradient = (a.astype(numerics.accumulator(logits.dtype)) for a in wide)
     redo = partial(_redo, problem, logits.astype(losses.dtype), targets, beyond)
     losses, gradient = lax.cond(beyond.any(), redo, lambda *results: results, losses, gradient)
     losses = jnp.where(targets.counts < 0, jnp.nan, losses)
@@ -106,7 +106,7 @@ def _backward(
     losses, gradient = saved
     flows = (indices(logits.shape[1])[None] < targets.frames[:, None]) & ~jnp.isposinf(losses)[:, None]
     gradient = jnp.where(flows[..., None], gradient * cotangents[:, None, None], 0)
-    return None, checks.spoil(gradient, targets.counts < 0).astype(logits.dtype)
+    return None, numerics.spoil(gradient, targets.counts < 0).astype(logits.dtype)
 
 
 _loss = Differentiable(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn._core import checks, sharding
+from jax_cudnn._core import numerics, sharding
 from jax_cudnn._ctc.problem import indices
 
 
@@ -39,7 +39,7 @@ def greedy_decode(logits: Array, lengths: Array | None, blank: int, time_major: 
     frames = path.shape[1]
 
     def decode(path: Array, length: Array | None) -> tuple[Array, Array]:
-        length = jnp.asarray(frames) if length is None else checks.to_int32(length)
+        length = jnp.asarray(frames) if length is None else numerics.to_int32(length)
         good = (length >= 0) & (length <= frames)
         path = jnp.where(good & (indices(frames) < length), path.astype(jnp.int32), -1)
         tokens = _largest(path, _number_labels(path, blank, frames), frames)
@@ -56,13 +56,13 @@ def label_spans(
     frames = path.shape[1]
 
     def spans(logits: Array, path: Array, length: Array | None) -> tuple[LabelSpans, Array]:
-        length = jnp.asarray(frames) if length is None else checks.to_int32(length)
-        tokens = checks.to_int32(path)
+        length = jnp.asarray(frames) if length is None else numerics.to_int32(length)
+        tokens = numerics.to_int32(path)
         is_padding = (path < 0) & (path + 1 == 0) | (indices(frames) >= length)
         bad = (~is_padding & ((tokens < 0) | (tokens >= logits.shape[1]))).any() | (length < 0) | (length > frames)
         tokens = jnp.where(bad | is_padding, -1, tokens)
         places = _number_labels(tokens, blank, size)
-        scores = jnp.where((places < size)[:, None], logits, 0).astype(checks.accumulator(logits.dtype))
+        scores = jnp.where((places < size)[:, None], logits, 0).astype(numerics.accumulator(logits.dtype))
         on_path = tokens[:, None] == indices(logits.shape[1])[None]
         chosen = lambda values: jnp.where(on_path, values, 0).sum(1)
         chances = chosen(jax.nn.softmax(scores)) if normalize else jnp.exp(chosen(scores))
@@ -74,4 +74,4 @@ def label_spans(
 
     _, rows = sharding.align(None, (logits.swapaxes(0, 1) if time_major else logits, path, lengths))
     found, bad = jax.vmap(spans)(*rows)
-    return found._replace(confidence=checks.spoil(found.confidence, bad))
+    return found._replace(confidence=numerics.spoil(found.confidence, bad))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_cudnn._core import checks, logspace
+from jax_cudnn._core import logspace, numerics
 from jax_cudnn._core.logspace import Log
 from jax_cudnn._ctc.problem import Problem, Targets, indices
 
@@ -20,13 +20,13 @@ from jax_cudnn._ctc.problem import Problem, Targets, indices
 def _frames(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:
     """The logits, widened and with 0 in padding; and the two `[T+1, 1]` terms that normalize each frame."""
     real = _is_real(logits, targets)[:, None]
-    logits = jnp.where(real[:-1], logits, 0).astype(checks.accumulator(logits.dtype))
+    logits = jnp.where(real[:-1], logits, 0).astype(numerics.accumulator(logits.dtype))
     if problem.normalize:
         peak, log_sum = logspace.normalizers(logits)
     else:
         is_bad = ~(logits < jnp.inf).all()[None]  # It spoils the row as a softmax would, whichever the token.
-        logits = checks.spoil(logits, is_bad)
-        peak = log_sum = checks.spoil(jnp.zeros_like(logits[:, :1]), is_bad)
+        logits = numerics.spoil(logits, is_bad)
+        peak = log_sum = numerics.spoil(jnp.zeros_like(logits[:, :1]), is_bad)
     return logits, jnp.where(real, _one_more(peak), 0), jnp.where(real, _one_more(log_sum), 0)
 
 
@@ -86,7 +86,7 @@ def _row_loss(problem: Problem, logits: Array, targets: Targets) -> Array:
 def loss(problem: Problem, logits: Array, targets: Targets) -> Array:
     """Each row's negative log-likelihood."""
     bad = targets.counts < 0
-    return checks.spoil(jax.vmap(partial(_row_loss, problem))(checks.spoil(logits, bad), targets), bad)
+    return numerics.spoil(jax.vmap(partial(_row_loss, problem))(numerics.spoil(logits, bad), targets), bad)
 
 
 def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array]:
@@ -123,4 +123,4 @@ def _row_alignment(problem: Problem, logits: Array, targets: Targets) -> tuple[A
 def align(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array]:
     """Each row's best path, and its log-probability."""
     path, score = jax.vmap(partial(_row_alignment, problem))(logits, targets)
-    return path, checks.spoil(score, targets.counts < 0)
+    return path, numerics.spoil(score, targets.counts < 0)

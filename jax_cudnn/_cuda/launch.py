@@ -135,8 +135,8 @@ def _geometry(kernel: str, grid: Grid, leaves: Sequence[Leaf]) -> list[int]:
 
 def _tensor_map(leaf: Leaf, buffer: int) -> list[int]:
     tensor, size = leaf.value, np.dtype(leaf.value.array.dtype).itemsize
-    description = _TENSOR_MAP_TYPES[size], size, len(tensor.shape), *_padded(tensor.shape, 5), *_padded(tensor.box, 5)
-    return [leaf.offset, buffer, *description]
+    axes = [*_padded(tensor.shape, 5), *_padded(tensor.box, 5), *_padded(tensor.gaits, 5)]
+    return [leaf.offset, buffer, _TENSOR_MAP_TYPES[size], size, len(tensor.shape), *axes]
 
 
 def _padded(sizes: int | Sequence[int], count: int) -> list[int]:

@@ -47,12 +47,14 @@ class TensorMap:
     """Lets Hopper's tensor memory accelerator load boxes of an array, swizzled in lines of 128 bytes.
 
     `shape` views the array with at most five axes. It and `box` give the innermost axis first. What lies outside the
-    array is zero, and float32 is rounded to TF32 on the way.
+    array is zero, and float32 is rounded to TF32 on the way. With `gaits`, a box takes every so many elements of
+    each axis.
     """
 
     array: Array | Output
     shape: Sequence[int]
     box: Sequence[int]
+    gaits: Sequence[int] = ()
 
 
 class Leaf(NamedTuple):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn._core import checks, sharding, transcripts
+from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._decode import distance, fused, xla
 from jax_cudnn._decode.ngram import NGramModel
@@ -66,7 +66,7 @@ def ctc_beam_search(
         raise ValueError(f"{name}: beam_size is {beam_size}; expected at most {MAX_BEAM_SIZE}")
     if n_best > beam_size:
         raise ValueError(f"{name}: n_best is {n_best}; expected at most beam_size, {beam_size}")
-    dtype = checks.promote(logits)
+    dtype = numerics.promote(logits)
     weight = _check_finite("lm_weight", lm_weight, dtype)
     bonus = _check_finite("insertion_bonus", insertion_bonus, dtype)
     _check_model(lm, shape[2])
@@ -131,7 +131,7 @@ def _search(
 ) -> tuple[Array, Array, Array]:
     """Puts the batch first, pads an empty time axis, and marks bad rows."""
     frames, logits = problem.shape[1], logits.swapaxes(0, 1) if problem.time_major else logits
-    lengths = jnp.full(problem.shape[:1], frames, jnp.int32) if lengths is None else checks.to_int32(lengths)
+    lengths = jnp.full(problem.shape[:1], frames, jnp.int32) if lengths is None else numerics.to_int32(lengths)
     lm, (logits, lengths) = sharding.align(*lax.stop_gradient((lm, (logits, lengths))))
     if frames == 0:
         logits = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)])
@@ -139,7 +139,7 @@ def _search(
     found = run(problem, lm, logits, jnp.where(bad, 0, lengths))
     bad |= jnp.isnan(found.scores).any(1)
     tokens = jnp.where(bad[:, None, None], -1, found.tokens[..., :frames])
-    return tokens, jnp.where(bad[:, None], -1, found.lengths), checks.spoil(found.scores, bad)
+    return tokens, jnp.where(bad[:, None], -1, found.lengths), numerics.spoil(found.scores, bad)
 
 
 _SEARCH = Operation("ctc_beam_search", _search, {"fused": fused.SEARCH, "xla": Implementation(xla.search)})

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_cudnn._core import checks, sharding
+from jax_cudnn._core import numerics, sharding
 from jax_cudnn._core.transcripts import count_unpadded, indices
 
 
@@ -35,7 +35,7 @@ def levenshtein(a: Rows, b: Rows) -> Array:
 
 
 def _row_distance(a: Rows, b: Rows) -> Array:
-    a_length, b_length = checks.to_int32(a.lengths), checks.to_int32(b.lengths)
+    a_length, b_length = numerics.to_int32(a.lengths), numerics.to_int32(b.lengths)
     columns = indices(b.low.shape[0] + 1) + jnp.zeros_like(b_length)
 
     def next_line(above: Array, token: tuple[Array, Array, Array]) -> tuple[Array, None]:

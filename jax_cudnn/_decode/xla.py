@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.transcripts import indices
 from jax_cudnn._core.types import Tree
 from jax_cudnn._decode import ngram
@@ -229,7 +229,7 @@ def _read_back(moves: Move, places: Array, exists: Array) -> Array:
 
 
 def _search_row(problem: Problem, model: NGramModel | None, logits: Array, length: Array) -> Hypotheses:
-    (frames, vocabulary), dtype = logits.shape, checks.accumulator(logits.dtype)
+    (frames, vocabulary), dtype = logits.shape, numerics.accumulator(logits.dtype)
     is_real, is_sound = indices(frames) < length, (logits < jnp.inf).all(1)
     only_blank = jnp.where(indices(vocabulary) == problem.blank, 0, -jnp.inf).astype(dtype)  # It changes no prefix.
 
@@ -248,7 +248,7 @@ def _search_row(problem: Problem, model: NGramModel | None, logits: Array, lengt
         scores += _gain(problem, ngram.look_up(model, beam.state, end)[0][:, 0], dtype)
     scores, places = _top(scores, problem.n_best)
     tokens = _read_back(moves, places, scores > -jnp.inf)
-    scores = checks.spoil(scores + tops.sum(), (is_real & ~is_sound).any()[None])
+    scores = numerics.spoil(scores + tops.sum(), (is_real & ~is_sound).any()[None])
     return Hypotheses(tokens, (tokens >= 0).sum(1, dtype=jnp.int32), scores)
 
 

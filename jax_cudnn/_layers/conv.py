@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 import jax_cudnn as jc
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, numerics
 
 
 def as_array(inputs: Any) -> Array:
@@ -71,7 +71,7 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
         precision=layer.precision,
         implementation=layer.implementation,
     )
-    x = x.astype(checks.promote(x.dtype, dtype))
+    x = x.astype(numerics.promote(x.dtype, dtype))
     y = (_by_parts(convolve, x, kernel) if jnp.iscomplexobj(x) else convolve(x, kernel)).astype(dtype)
     if layer.padding == "CIRCULAR":
         for axis, stride in enumerate(strides, 1):

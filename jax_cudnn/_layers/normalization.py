@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, numerics
 
 # The parameter that holds each learned constant. As logarithms, alpha and k stay above 0 under any update.
 PARAMETERS = {"alpha": "log_alpha", "beta": "beta", "k": "log_k"}
@@ -43,7 +43,7 @@ def apply(layer: Any, normalize: Callable[..., Array], params: Mapping[str, Arra
     def constant(name: str) -> Any:
         if (value := params.get(PARAMETERS[name])) is None:
             return getattr(layer, name)
-        return value if name == "beta" else jnp.exp(value.astype(checks.accumulator(value.dtype)))
+        return value if name == "beta" else jnp.exp(value.astype(numerics.accumulator(value.dtype)))
 
     options = {name: getattr(layer, name) for name in ("size", "channels_first", "implementation")}
     options |= {name: constant(name) for name in PARAMETERS}

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn as jc
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, numerics
 from jax_cudnn._layers import names
 
 Initializer = Callable[..., Array]
@@ -40,7 +40,7 @@ def parameters(
     bound = layer.hidden_features**-0.5
 
     def uniform(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return jax.random.uniform(key, shape, checks.promote(dtype, jnp.float32), -bound, bound).astype(dtype)
+        return jax.random.uniform(key, shape, numerics.promote(dtype, jnp.float32), -bound, bound).astype(dtype)
 
     def initializer(name: str) -> Initializer:
         for_weight = kernel_init if name.startswith("weight_ih") else recurrent_kernel_init
@@ -81,7 +81,7 @@ def as_input(layer: Any, x: ArrayLike) -> Any:
 def apply(layer: Any, params: Mapping[str, Array], x: Any, state: Any, key: Array | None, **arguments: Any) -> Any:
     """Runs the stack, with dropout if there is a `key`. The state keeps its dtype, whatever the layer's is."""
     x = as_input(layer, x)
-    dtype = checks.promote(x, *params.values()) if layer.dtype is None else layer.dtype
+    dtype = numerics.promote(x, *params.values()) if layer.dtype is None else layer.dtype
     params = {name: value.astype(dtype) for name, value in params.items()}
     return getattr(jc, layer.cell)(
         jnp.asarray(x, dtype),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn._core import checks, sharding
+from jax_cudnn._core import checks, numerics, sharding
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._norm import cudnn, fused, options, xla
 from jax_cudnn._norm.problem import Constants, Problem
@@ -152,7 +152,7 @@ def _call(
     implementation: str | None,
 ) -> Array:
     """Holds the constants that are numbers to the type that the arrays give."""
-    dtype = checks.promote(*jax.tree.leaves((x, means, constants)))
+    dtype = numerics.promote(*jax.tree.leaves((x, means, constants)))
     numbers = {"alpha times a weight of the window": problem.scale, "beta": problem.beta, "k": problem.k}
     for name, value in numbers.items():
         checks.in_range(operation.name, name, value, dtype)
@@ -161,10 +161,10 @@ def _call(
 
 def _body(run: Callable[..., Array], problem: Problem, x: Array, means: Array | None, constants: Constants) -> Array:
     if means is not None and means.shape != x.shape:
-        dtype = checks.promote(x, means, *jax.tree.leaves(constants))
-        means = _broadcast(means.astype(checks.accumulator(dtype)), x).astype(dtype)
+        dtype = numerics.promote(x, means, *jax.tree.leaves(constants))
+        means = _broadcast(means.astype(numerics.accumulator(dtype)), x).astype(dtype)
     constants, inputs = sharding.align(constants, (x, means))
-    dtype = checks.promote(*jax.tree.leaves((inputs, constants)))
+    dtype = numerics.promote(*jax.tree.leaves((inputs, constants)))
     x, means = jax.tree.map(lambda a: a.astype(dtype), inputs)
     return x if 0 in x.shape else run(problem, x, means, constants)
 

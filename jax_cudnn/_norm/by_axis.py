@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._norm.formula import Axis, Backward, Forward, Struct, Written, sums_like, window_axes
 from jax_cudnn._norm.problem import Problem
 
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
             "inner": np.int64(self.problem.folded(x.shape)[-1]),
             "axes": [axis.struct() for axis in three],
             "weights": [
-                axis.weights and jnp.asarray(np.array(axis.weights), checks.accumulator(x.dtype)) for axis in three
+                axis.weights and jnp.asarray(np.array(axis.weights), numerics.accumulator(x.dtype)) for axis in three
             ],
             "rank": len(axes),
         }

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._norm import xla
@@ -91,7 +91,7 @@ def _backward(
 ) -> tuple[None, Inputs]:
     x, means = inputs
     if problem.across_channels:
-        wide = x.astype(checks.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.
+        wide = x.astype(numerics.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.
         (y,) = _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, wide)
         return None, (_call("jax_cudnn_cudnn_lrn_bwd", problem, 1, x, y, dy)[0], None)
     if means is None or x.dtype != jnp.float64:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._cuda import Output
 from jax_cudnn._norm import xla
 from jax_cudnn._norm.problem import Problem
@@ -60,12 +60,12 @@ class Backward(NamedTuple):
 
 
 def sums_like(x: Array) -> Output:
-    return Output(x.shape, checks.accumulator(x.dtype))
+    return Output(x.shape, numerics.accumulator(x.dtype))
 
 
 def formulas(problem: Problem, x: Array, constants: Array | None) -> tuple[Struct, Struct]:
     """`Formula` and `Varying`. Each of the groups in `constants [G, C, 3]` has an equal part of the batch."""
-    wide, scale, beta = np.dtype(checks.accumulator(x.dtype)), problem.scale, problem.beta
+    wide, scale, beta = np.dtype(numerics.accumulator(x.dtype)), problem.scale, problem.beta
     numbers = {"scale": scale, "beta": beta, "k": problem.k, "pull_scale": 2 * scale * beta}
     groups, (_, *places, inner) = 1 if constants is None else len(constants), problem.folded(x.shape)
     digit = lambda stride, count: {"stride": np.int64(stride), "count": np.int64(count)}

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._cuda import Output
@@ -29,7 +29,7 @@ def _reference(problem: Problem, constants: Constants, inputs: Inputs, indices: 
 
 def _shapes(problem: Problem, constants: Constants, inputs: Inputs, indices: None) -> tuple[Any, Any]:
     x, _ = inputs
-    return x, ShapeDtypeStruct(x.shape, checks.accumulator(x.dtype))
+    return x, ShapeDtypeStruct(x.shape, numerics.accumulator(x.dtype))
 
 
 def _table(problem: Problem, constants: Constants) -> Array | None:
@@ -90,7 +90,7 @@ _normalize = Differentiable(
 
 
 def _run(problem: Problem, x: Array, means: Array | None, constants: Constants) -> Array:
-    return _normalize(problem, jax.tree.map(lambda a: a.astype(checks.accumulator(x.dtype)), constants), (x, means))
+    return _normalize(problem, jax.tree.map(lambda a: a.astype(numerics.accumulator(x.dtype)), constants), (x, means))
 
 
 IMPLEMENTATION = Implementation(_run, lacks=cuda.obstacle)

@@ -25,7 +25,7 @@ _WARP = 32
 class Variant(NamedTuple):
     """The sizes that a kernel is compiled for."""
 
-    reach: int  # Along the rows, rounded up to an even number.
+    reach: int  # Along the rows, rounded up to an even number unless it is 3.
     threads: int  # In the largest block that its registers allow.
 
     @property
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
 
 def _variant(rows: Axis) -> Variant:
-    reach = rows.ahead + rows.ahead % 2
+    reach = 3 if rows.ahead == 3 else round_up(rows.ahead, 2)
     return Variant(reach, 512 if reach <= 4 else 384)
 
 

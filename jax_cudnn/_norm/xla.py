@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._norm.problem import Constants, Problem
 from jax_cudnn._norm.taps import Taps, pad
 
@@ -27,7 +27,7 @@ def normalize(problem: Problem, x: Array, means: Array | None, constants: Consta
 
 
 def _normalize(problem: Problem, x: Array, means: Array | None, constants: Constants) -> Array:
-    wide = x.astype(checks.accumulator(x.dtype))
+    wide = x.astype(numerics.accumulator(x.dtype))
     window, shape = tuple(Taps.along(problem, axis) for axis in problem.axes), x.shape
     if means is not None and problem.channel_axis == x.ndim - 1 and _is_awkward(shape[-1]):
         *others, last = window

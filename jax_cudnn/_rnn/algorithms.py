@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._rnn.problem import Problem
 
 STANDARD, PERSIST_STATIC, PERSIST_STATIC_SMALL_H = 0, 1, 3  # `cudnnRNNAlgo_t`
@@ -26,7 +26,7 @@ def best(problem: Problem, rows: int) -> Algorithm:
 
     So only a plain RNN runs in 16 bits. Every implementation rounds its state to that before each product.
     """
-    wide, gpu, hidden = checks.accumulator(problem.dtype), cuda.target(), problem.hidden
+    wide, gpu, hidden = numerics.accumulator(problem.dtype), cuda.target(), problem.hidden
     if problem.ragged or problem.projection or wide == jnp.float64:
         return Algorithm(STANDARD, wide)
     is_native = not (problem.cell.is_gated or problem.has_own_state_type) and gpu.capability >= (8, 0)

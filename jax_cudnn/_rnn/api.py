@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import checks, numerics
 from jax_cudnn._core.checkpoints import unpack
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._rnn import cudnn, fused, xla
@@ -171,7 +171,7 @@ def _run(
     resets = _check_flags(op, "resets", resets, x.shape[:-1], axes)
     key = unpack(key)
     dropout = _check_dropout(op, dropout, key)
-    dtype = checks.promote(x, *jax.tree.leaves(weights))
+    dtype = numerics.promote(x, *jax.tree.leaves(weights))
     problem = Problem(
         cell=cell,
         batch=math.prod(batch),

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.types import Shaped
@@ -57,7 +57,7 @@ def _to_cudnn(problem: Problem, dtype: np.dtype, pair: _Sequence, lengths: Array
 
 def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
     sequence, *state = (a.swapaxes(1, 2) for a in (sequence, h, c)[: 1 + problem.cell.states])
-    wide = checks.accumulator(problem.dtype)
+    wide = numerics.accumulator(problem.dtype)
     return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.astype(wide) for s in state)
 
 
@@ -74,7 +74,7 @@ def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *ar
         mode=np.int32(problem.cell.in_cudnn),
         algorithm=np.int32(algorithms.best(problem, lengths.shape[1]).number),
         ragged=problem.ragged,
-        tf32=problem.dtype.itemsize == 2 or checks.allows_tf32(problem.precision),
+        tf32=problem.dtype.itemsize == 2 or numerics.allows_tf32(problem.precision),
         clip=np.float64(problem.cell_clip or 0),
     )
 
@@ -90,7 +90,7 @@ def _saved_bytes(problem: Problem) -> int:
     outputs = problem.projection or problem.hidden
     reserve = problem.cell.reserve * problem.hidden + (problem.hidden + outputs if problem.projection else 0)
     elements = problem.steps * len(problem.reverses) * (outputs + reserve)
-    size = elements * checks.accumulator(problem.dtype).itemsize
+    size = elements * numerics.accumulator(problem.dtype).itemsize
     return cuda.round_up(size, _ALIGNMENT) + _SPARE_BYTES
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._rnn import projection
 from jax_cudnn._rnn.problem import Problem
@@ -36,7 +36,7 @@ def of_weights(
     multiply, hidden = partial(jnp.einsum, precision=problem.precision), y.shape[-1]
 
     def biased(share: Array, bias: Array) -> Array:
-        wide = checks.accumulator(share.dtype)
+        wide = numerics.accumulator(share.dtype)
         return (share.astype(wide) + bias.astype(wide)[None, None]).astype(share.dtype)
 
     def share(features: str, factors: Array, matrix: Array) -> Array:

@@ -17,7 +17,7 @@ import dataclasses
 import numpy as np
 from jax.lax import PrecisionLike
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._rnn.cells import Cell
 
@@ -46,4 +46,4 @@ class Problem(BaseProblem):
     @property
     def is_tf32(self) -> bool:
         """Whether tensor cores may round the factors of its products to TF32."""
-        return self.dtype == np.float32 and checks.allows_tf32(self.precision)
+        return self.dtype == np.float32 and numerics.allows_tf32(self.precision)

@@ -7,7 +7,7 @@ kernels start from zeros, and that h comes in with x's share of the gates, at ea
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.cells import State
 from jax_cudnn._rnn.problem import Problem
@@ -49,7 +49,7 @@ def first_h_gradient(problem: Problem, w_hh: Array, d_shares: Array, lengths: Ar
     """The transpose of `add_first_h`."""
     places = _places(problem, lengths)
     d_share = d_shares[places] if clear is None else jnp.where(clear[places][..., None], 0, d_shares[places])
-    return xla.product(problem, d_share.astype(checks.accumulator(problem.dtype)), w_hh, "gbdn,gdnp->gbdp")
+    return xla.product(problem, d_share.astype(numerics.accumulator(problem.dtype)), w_hh, "gbdn,gdnp->gbdp")
 
 
 def _places(problem: Problem, lengths: Array) -> tuple[Array, ...]:

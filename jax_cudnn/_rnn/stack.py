@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn._core import checks, sharding
+from jax_cudnn._core import numerics, sharding
 from jax_cudnn._rnn import compaction, xla
 from jax_cudnn._rnn.cells import State
 from jax_cudnn._rnn.problem import Problem
@@ -54,7 +54,7 @@ def run_stack(
             jnp.zeros((*batch, len(weights), size), problem.dtype) if s is None else jnp.moveaxis(s, 0, -2)
             for s, size in zip(state, sizes)
         ),
-        lengths=jnp.full(batch, steps, jnp.int32) if lengths is None else checks.to_int32(lengths),
+        lengths=jnp.full(batch, steps, jnp.int32) if lengths is None else numerics.to_int32(lengths),
         mask=mask if steps != 0 else None,
         resets=resets,
         survivors=[] if key is None else [draw(jax.random.fold_in(key, i)) for i in range(1, len(layers))],
@@ -78,7 +78,7 @@ def _run_batch(
 ) -> tuple[Array, State]:
     x, resets, directions = rows.x.astype(problem.dtype), rows.resets, len(problem.reverses)
     bad = (rows.lengths < 0) | (rows.lengths > x.shape[1])
-    spoil = lambda a: checks.spoil(a, bad) if may_be_bad else a
+    spoil = lambda a: numerics.spoil(a, bad) if may_be_bad else a
     lengths = jnp.where(bad, 0, rows.lengths)  # A bad row then adds nothing to the weights' gradients.
     real = jnp.arange(x.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
     real = real if rows.mask is None else real & rows.mask
@@ -89,7 +89,7 @@ def _run_batch(
         x, resets = order.apply_linear(x), None if resets is None else order.apply(resets)
     clear = None if resets is None else _clear(problem, resets)
 
-    finals, wide = [], checks.accumulator(problem.dtype)
+    finals, wide = [], numerics.accumulator(problem.dtype)
     for i, cell in enumerate(layers):
         if i and rows.survivors:
             x = jnp.where(rows.survivors[i - 1], x.astype(wide) / (1 - problem.dropout), 0).astype(x.dtype)

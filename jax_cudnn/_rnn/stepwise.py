@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._cuda.team import THREADS
 from jax_cudnn._rnn.sweep import ALIGNMENT, BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, stored_in_order
 from jax_cudnn._rnn.weights import CellWeights
@@ -64,7 +64,7 @@ class Plan:
     def sums_dtype(self) -> np.dtype:
         """In a large step, h's share of the gates is rounded as x's is, since moving it takes much of the time."""
         dtype = self.sweep.problem.dtype
-        return dtype if self.units >= _MANY_UNITS and not self.sweep.backward else checks.accumulator(dtype)
+        return dtype if self.units >= _MANY_UNITS and not self.sweep.backward else numerics.accumulator(dtype)
 
     @property
     def microseconds(self) -> float:

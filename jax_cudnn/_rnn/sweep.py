@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.weights import CellWeights
 
@@ -94,7 +94,7 @@ class Sweep:
 
     @property
     def sum_bytes(self) -> int:
-        return checks.accumulator(self.problem.dtype).itemsize
+        return numerics.accumulator(self.problem.dtype).itemsize
 
     @property
     def inputs(self) -> int:

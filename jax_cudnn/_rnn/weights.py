@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_cudnn._core import checkpoints, checks
+from jax_cudnn._core import checkpoints, checks, numerics
 from jax_cudnn._rnn.cells import BY_OPERATION
 
 
@@ -83,7 +83,7 @@ def init_weights(
 
     def draw(key: Array, shape: tuple[int, ...] | None) -> Any:
         # A 16-bit draw would have only a few hundred distinct values, and a negative mean.
-        return shape and jax.random.uniform(key, shape, checks.accumulator(dtype), -bound, bound).astype(dtype)
+        return shape and jax.random.uniform(key, shape, numerics.accumulator(dtype), -bound, bound).astype(dtype)
 
     def one_cell(index: int, key: Array) -> CellWeights:
         inputs = input_size if index < directions else directions * output_size

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.types import Tree
 from jax_cudnn._rnn.cells import State
 from jax_cudnn._rnn.problem import Problem
@@ -84,7 +84,7 @@ def sweep(
 ) -> tuple[Array, State]:
     """Applies `advance(one direction's weights, [B, N] inputs, state)` over the real steps of `[B, T, D, N]` ones."""
     # Widened outside the loop, so that their gradients are summed over the steps in at least float32.
-    weights = jax.tree.map(lambda w: w.astype(checks.accumulator(w.dtype)), weights)
+    weights = jax.tree.map(lambda w: w.astype(numerics.accumulator(w.dtype)), weights)
     real = jnp.arange(jax.tree.leaves(inputs)[0].shape[1], dtype=lengths.dtype)[:, None, None] < lengths[None, :, None]
 
     def one_direction(d: int, reverse: bool) -> tuple[State, Array]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cudnn._core import checks, sharding, transcripts
+from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._core.transcripts import Targets
 from jax_cudnn._rnnt import fused, joint, xla
@@ -52,7 +52,7 @@ def rnnt_loss(
     checks.rank(name, "logits", scores, 4, "[B, T, U+1, V]")
     blank = transcripts.check_blank(name, blank, scores.shape[3])
     zero_infinity = checks.static_bool(name, "zero_infinity", zero_infinity)
-    problem = Problem(scores.shape, checks.promote(scores), blank, zero_infinity)
+    problem = Problem(scores.shape, numerics.promote(scores), blank, zero_infinity)
     integers = _check_labels(name, problem, labels, logit_lengths, label_lengths, "logits")
     return _LOSS(problem, scores, integers, implementation=implementation)
 
@@ -98,7 +98,7 @@ def rnnt_joint_loss(
         raise ValueError(f"{name}: activation is {activation!r}; expected 'tanh' or 'relu'")
     problem = JointProblem(
         shape=(batch, frames, features.predictor.shape[1], vocabulary),
-        dtype=checks.promote(*jax.tree.leaves((projection, features))),
+        dtype=numerics.promote(*jax.tree.leaves((projection, features))),
         blank=transcripts.check_blank(name, blank, vocabulary, "kernel"),
         zero_infinity=checks.static_bool(name, "zero_infinity", zero_infinity),
         width=width,

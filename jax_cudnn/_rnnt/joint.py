@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.transcripts import Targets
@@ -132,7 +132,7 @@ def _backward(
 
     def finish(total: Array, like: Array, is_bad: Array) -> Array:
         total = total[tuple(map(slice, like.shape))] / lax.expand_dims(scale, range(1, like.ndim))
-        return jax.vmap(checks.spoil)(total, is_bad).astype(like.dtype)
+        return jax.vmap(numerics.spoil)(total, is_bad).astype(like.dtype)
 
     zeros = lambda a: jnp.zeros(a.shape, np.float32)
     in_parts = jnp.zeros((network.groups, network.parts, *network.kernel.shape[1:]), np.float32)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks, logspace
+from jax_cudnn._core import logspace, numerics
 from jax_cudnn._core.logspace import Log
 from jax_cudnn._core.transcripts import Targets, indices
 
@@ -30,7 +30,7 @@ class Moves(NamedTuple):
 
 def losses(moves: Moves, targets: Targets) -> Array:
     """Minus the log of each row's paths' total probability. `moves` are `[B, T, U+1]`, with no NaN on padding."""
-    return checks.spoil(jax.vmap(_row_loss)(moves, targets.frames, targets.counts), targets.counts < 0)
+    return numerics.spoil(jax.vmap(_row_loss)(moves, targets.frames, targets.counts), targets.counts < 0)
 
 
 def _row_loss(moves: Moves, frames: Array, count: Array) -> Array:
@@ -43,7 +43,7 @@ def _row_loss(moves: Moves, frames: Array, count: Array) -> Array:
     blank = logspace.where(is_read & (u <= count), blank, certain_where((t >= frames) & (u == count)))
     label = logspace.where(is_read & (u < count), label, certain_where(jnp.zeros_like(is_read)))
     value = _loss_of_diagonals(Moves(blank, label), u[0] == count)
-    value = checks.spoil(value[None], has_nan[None])[0]
+    value = numerics.spoil(value[None], has_nan[None])[0]
     return jnp.where(jnp.isposinf(value), jnp.inf, value)  # With no path, there is no gradient.
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks, logspace
+from jax_cudnn._core import logspace, numerics
 from jax_cudnn._core.transcripts import Targets, indices
 from jax_cudnn._core.types import Tree
 from jax_cudnn._rnnt import lattice
@@ -34,7 +34,7 @@ def _pick_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 def _moves(problem: Problem, logits: Array, labels: Array, is_real: Array, is_bad: Array) -> Moves:
     """From `[t, u, V]` logits, each column's next label, which nodes are no padding, and whether the row is bad."""
-    logits = checks.spoil(logits.astype(checks.accumulator(logits.dtype)), is_bad[None])  # For its gradient.
+    logits = numerics.spoil(logits.astype(numerics.accumulator(logits.dtype)), is_bad[None])  # For its gradient.
     logits = jnp.where(is_real[..., None], logits, 0)
     peak, log_sum = (a[..., 0] for a in logspace.normalizers(logits))
     return Moves(*(logspace.log_prob(a, peak, log_sum) for a in (logits[..., problem.blank], _pick(logits, labels))))
@@ -64,9 +64,9 @@ def loss(problem: Problem, logits: Array, targets: Targets) -> Array:
 def joint_loss(problem: JointProblem, projection: Projection, features: Features, targets: Targets) -> Array:
     """Each row's negative log-likelihood. Both passes make the logits a tile at a time."""
     # Widened out here, so that the tiles' gradients are summed in that type.
-    wide = checks.accumulator(problem.dtype)
+    wide = numerics.accumulator(problem.dtype)
     projection, features = jax.tree.map(lambda a: a.astype(wide), (projection, features))
-    features = jax.tree.map(partial(checks.spoil, bad=targets.counts < 0), features)
+    features = jax.tree.map(partial(numerics.spoil, bad=targets.counts < 0), features)
     return lattice.losses(jax.vmap(partial(_joint_moves, problem, projection))(features, targets), targets)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._scan import factoring, moves, pointwise
 from jax_cudnn._scan.cycles import Cycle
 from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, is_variable, value_of
@@ -297,7 +297,7 @@ class Builder:
                 terms.append((self._get(moving, piece), len(self.matrices), own))
                 self.matrices.append(Matrix(operands[1 - side], factors[1 - side], *cut, dtype))
         nodes, matrices, owns = zip(*terms)
-        is_split = dtype == jnp.float32 and not checks.allows_tf32(eqn.params["precision"])
+        is_split = dtype == jnp.float32 and not numerics.allows_tf32(eqn.params["precision"])
         fields = matrices, np.stack(owns), number(wanted), dtype, is_split
         return self._node(Product, value.atom.aval.dtype, nodes, *fields)
 

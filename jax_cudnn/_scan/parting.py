@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._scan import products
 from jax_cudnn._scan.cycles import Cycle
 from jax_cudnn._scan.jaxprs import Atom, Equation, bind, is_variable
@@ -25,7 +25,7 @@ def of_joined_factor(step: Step, cycle: Cycle, eqn: Equation) -> Replacement | N
     if all(_is_serial(step, cycle, part, axis) for part in join.invars):
         return None
     dtype = eqn.outvars[0].aval.dtype
-    widened = eqn.replace(params=eqn.params | {"preferred_element_type": checks.promote(dtype, "float32")})
+    widened = eqn.replace(params=eqn.params | {"preferred_element_type": numerics.promote(dtype, "float32")})
 
     def parted(weight: Array, *parts: Array) -> Array:
         slices = lax.split(weight, [part.shape[axis] for part in parts], other[own.index(axis)])

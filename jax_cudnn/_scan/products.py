@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn._scan.jaxprs import Atom, Equation, bind
 
 
@@ -44,7 +44,7 @@ def as_pointwise(eqn: Equation, *operands: Array) -> Array:
     lacks = range(middle, middle + len(right.free)), range(len(left.batched), middle)
     a, b = (
         lax.expand_dims(
-            jnp.asarray(operand, checks.promote(dtype, "float32")).transpose([*itertools.chain(*factor)]), added
+            jnp.asarray(operand, numerics.promote(dtype, "float32")).transpose([*itertools.chain(*factor)]), added
         )
         for operand, factor, added in zip(operands, (left, right), lacks)
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from jax_cudnn.interop._reading import read_array
 
 UNFOLDABLE = (
@@ -65,7 +65,7 @@ def _apply(formula: Callable[..., Array | None], name: str, *parts: Array | None
     arrays = [part for part in parts if part is not None]
     if len(arrays) < len(parts):
         return None
-    weight = formula(*(array.astype(checks.accumulator(arrays[0].dtype)) for array in arrays))
+    weight = formula(*(array.astype(numerics.accumulator(arrays[0].dtype)) for array in arrays))
     if weight is None:
         shapes, kind = [array.shape for array in arrays], formula.__name__.strip("_")
         raise ValueError(f"from_torch: the parts of {name} have shapes {shapes}; expected those of {kind}{UNFOLDABLE}")

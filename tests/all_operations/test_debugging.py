@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 import jax_cudnn as jc
 from all_operations.operations import ALL, arguments, expected, function, train
-from jax_cudnn._core import checks
+from jax_cudnn._core import numerics
 from support import assert_close
 from support.stand_in import cpu_as_gpu, quick_compiles
 
@@ -76,7 +76,7 @@ def test_the_alarm_names_the_kernel(flag, value, kind):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_spoil_makes_a_nan_only_for_a_bad_row(dtype):
     x, none = jnp.full((2, 3), 0.3, dtype), jnp.array([False, False])
-    both = lambda bad: (checks.spoil(x, bad), jax.grad(lambda x: checks.spoil(x, bad).sum())(x))
+    both = lambda bad: (numerics.spoil(x, bad), jax.grad(lambda x: numerics.spoil(x, bad).sum())(x))
     for mode in MODES:
         with jax.debug_nans(True), jax.debug_infs(True):
             assert_close(run(mode, both, none), (x, jnp.ones_like(x)), 0)

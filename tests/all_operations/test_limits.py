@@ -10,6 +10,7 @@ import pytest
 from jax import ShapeDtypeStruct, lax
 
 import jax_cudnn as jc
+from conv.ways import forcing
 from jax_cudnn._conv import cudnn
 from support import assert_close, kernels_in, lower_for_cuda
 from support.gpus import H100, planning_for
@@ -108,6 +109,8 @@ def test_a_wide_dilation_is_not_filled_with_zeros():
 
     args = halves(3, 3, 16, 64), halves(8, 64, 64, 64)
     with planning_for(H100):
-        assert "cudnn (not fused: it is slower for a wide dilation" in jc.explain(loss, *args, platform="cuda")[0]
+        assert "cudnn (not fused: its kernels are estimated to be slower" in jc.explain(loss, *args, platform="cuda")[0]
     assert first_operands("conv_data_grad", loss, *args) == ["64x3x3x16"]
-    assert first_operands("conv_forward", jax.grad(partial(loss, implementation="fused"), 1), *args) == ["8x253x253x16"]
+    with forcing("cudnn"):
+        gradient = jax.grad(partial(loss, implementation="fused"), 1)
+        assert first_operands("conv_forward", gradient, *args) == ["8x253x253x16"]

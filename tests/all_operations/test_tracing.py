@@ -60,7 +60,10 @@ def test_vmap_is_one_launch(installed, name):
     fn, args = function(name, "fused"), arguments(name)
     mapped = jax.vmap(train(jax.vmap(fn, (None, 0, 0))), (0, None, None), axis_size=3)
     plain, text = lower_for_cuda(train(fn), *args), lower_for_cuda(mapped, stack([args[0]] * 3), *stack([args[1:]] * 2))
-    assert 0 < len(targets(text)) <= len(targets(plain)) + ("conv" in name) * 2  # Groups may send gradients to cuDNN.
+    if "conv" in name:  # A pass may be a matrix product in one program, and two passes may share a kernel.
+        assert 0 < len(targets(text)) <= 3
+        return
+    assert 0 < len(targets(text)) <= len(targets(plain))
     repeats = len(targets(text)) - len(set(targets(text)))
     # The joint loss makes its activations in both passes, and a scan's kernels all have one name.
     assert repeats == (name == "rnnt_joint_loss") or name == "scan"

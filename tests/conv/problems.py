@@ -1,11 +1,14 @@
 """Draws a convolution problem, and checks an implementation's result and gradients against the oracle."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
 from conv.oracle import data_grad_and_pullback
+from conv.ways import forcing
 from support import assert_close
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.5e-2, "float32": 1e-5, "float64": 1e-12}
@@ -58,8 +61,11 @@ def _draw_axis(rng, longest, same, transposed):
             return out, size, window, stride, dilation, (low, high), extra
 
 
-def check_random_problem(seed, implementation):
-    """Raises on a wrong result. Every implementation takes every problem drawn here, so it returns True."""
+def check_random_problem(seed, implementation, ways=None):
+    """Raises on a wrong result. Every implementation takes every problem drawn here, so it returns True.
+
+    With a list of `ways` for `forcing`, the problem is one for tensor cores. Every third problem gets any way.
+    """
     rng = np.random.default_rng(seed)
     rank, same, transposed = int(rng.integers(1, 4)), rng.random() < 0.2, rng.random() < 0.5
     axes = [_draw_axis(rng, (70, 19, 6)[rank - 1], same, transposed) for _ in range(rank)]
@@ -70,6 +76,9 @@ def check_random_problem(seed, implementation):
         groups, channels, features = int(rng.choice([2, 5, 8, 24])), 1, 1
     dtype = str(rng.choice([*TOLERANCES, "float32"]))
     precision = "highest" if rng.random() < 0.5 else None
+    if ways is not None:
+        dtype, precision = dtype.replace("float64", "bfloat16"), None
+    is_forced = implementation == "fused" and (ways is not None or seed % 3 == 2)
     shared = {"strides": strides, "dilation": dilation, "groups": groups}
     shared |= {"flip": rng.random() < 0.5, "channels_first": rng.random() < 0.3}
     options = shared | {"padding": "SAME" if same else pairs, "precision": precision, "implementation": implementation}
@@ -81,7 +90,8 @@ def check_random_problem(seed, implementation):
     sizes |= {"window": window, "channels": channels * groups, "features": features * groups, "dtype": dtype}
     tolerance = TF32_TOLERANCE if dtype == "float32" and not precision else TOLERANCES[dtype]
     try:
-        check(fn, rng, tolerance=tolerance, low=[low for low, _ in pairs], **sizes, **shared)
+        with forcing(*ways or (), seed=seed) if is_forced else contextlib.nullcontext():
+            check(fn, rng, tolerance=tolerance, low=[low for low, _ in pairs], **sizes, **shared)
     except Exception as error:
         error.add_note(f"seed {seed}: {sizes | options}")
         raise

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._conv import fused
+from jax_cudnn._conv import boxes, direct, phases
 from jax_cudnn._conv.plan import divisor
 from jax_cudnn._conv.problem import Axis, Problem
 from support import kernels_in, lower_for_cuda
@@ -27,6 +27,11 @@ def draw(rng):
     groups, dtype = pick(1, 1, 3, 8), jnp.dtype(pick("bfloat16", "float16", "float32", "float64"))
     channels, features = groups * pick(1, 3, 21, 40, 264), groups * pick(1, 8, 21, 72, 512)
     return Problem(tuple(axes), pick(1, 5, 64), channels, features, groups, False, False, dtype, None)
+
+
+def plan_of(problem, gpu):
+    """For the most specialized of the three kernels that takes it."""
+    return next((kernel for kernel in (boxes, phases) if kernel.suits(problem, gpu)), direct).plan(problem, gpu)
 
 
 def name_of(kernel):
@@ -54,18 +59,18 @@ def check_phases(plan):
 
 def check_boxes(plan):
     problem, layout = plan.problem, plan.layout
-    boxes = math.ceil(problem.batch / layout["rows"])
+    count = math.ceil(problem.batch / layout["rows"])
     for axis, along in zip(problem.axes, layout["axes"]):
         assert int(along["boxes"].value) * int(along["extent"].value) * axis.stride >= axis.size
-        boxes *= int(along["boxes"].value)
+        count *= int(along["boxes"].value)
         joins = {  # Each tap, and the place of dx that it joins to the first place of dy.
             (taps["w"] + i * along["tap_step"], (i * along["out_step"] - taps["offset"]) * axis.stride + phase)
             for phase, taps in enumerate(along["taps"])
             for i in range(taps["count"])
         }
         assert joins == {(w, w * axis.dilation - axis.low) for w in range(axis.window)}
-    assert 2 * layout["pairs"] >= boxes * problem.phases * problem.groups * int(layout["panels"].value)
-    for shape, box in plan.views.values():  # What TMA asks for.
+    assert 2 * layout["pairs"] >= count * problem.phases * problem.groups * int(layout["panels"].value)
+    for shape, box, _ in plan.views.values():  # What TMA asks for.
         assert max(box) <= 256 and box[0] * problem.dtype.itemsize == 128 and shape[0] % problem.vector == 0
 
 
@@ -76,7 +81,7 @@ CHECKS = {"Direct": check_direct, "Phases": check_phases, "Boxes": check_boxes}
 def test_plans_fit_the_gpu_and_cover_the_result(rng, gpu):
     seen = set()
     for problem in (draw(rng) for _ in range(100)):
-        plan = fused.plan(problem, gpu)
+        plan = plan_of(problem, gpu)
         seen.add(name := name_of(plan.kernel))
         assert plan.grid.shared_bytes + 1024 * (name == "Boxes") <= gpu.shared_bytes_per_block
         assert plan.grid.cluster <= gpu.largest_cluster
@@ -86,13 +91,13 @@ def test_plans_fit_the_gpu_and_cover_the_result(rng, gpu):
 
 
 def test_other_batches_and_lengths_need_few_kernels(rng):
-    """Only the boxes kernel fits its tile to the size, and it has four."""
+    """Only the boxes kernel fits its tile to the size, and it has five."""
     for problem in (draw(rng) for _ in range(40)):
         first, *others = problem.axes
         longer = (first._replace(size=first.size + 900 * first.stride, out=first.out + 900), *others)
         changes = [{"batch": batch} for batch in (1, 2, 9, 100, 1000)] + [{"axes": longer}]
-        kernels = {fused.plan(dataclasses.replace(problem, **change), H100).kernel for change in changes}
-        assert len(kernels) <= (4 if any(name_of(kernel) == "Boxes" for kernel in kernels) else 1)
+        kernels = {plan_of(dataclasses.replace(problem, **change), H100).kernel for change in changes}
+        assert len(kernels) <= (5 if any(name_of(kernel) == "Boxes" for kernel in kernels) else 1)
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 641, 2**16, 2**30 + 1, 2**31 - 1])
@@ -110,4 +115,4 @@ def test_a_t4_gets_the_direct_kernel_and_cudnn_in_float32():
         assert "slower below compute capability 8.0" in jc.explain(loss, *args, platform="cuda")[0]
         text = lower_for_cuda(jax.grad(partial(loss, implementation="fused"), (0, 1)), *args)
     assert list(map(name_of, kernels_in(text))) == ["Direct"]
-    assert re.findall(r"@jax_cudnn_conv_.*x(\w*f\d+)>$", text, re.MULTILINE) == ["f32"] * 2
+    assert re.findall(r"@jax_cudnn_conv_.*x(\w*f\d+)>, tensor<\d+xui8>\)$", text, re.MULTILINE) == ["f32"] * 2

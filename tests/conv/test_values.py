@@ -260,10 +260,10 @@ def test_more_than_2_to_the_31_elements(implementation, batch, features):
         (3, 2, 15, "cudnn"),
         (16, 2, 3, "fused"),
         (16, 2, 5, "cudnn"),
-        (100, 2, 2, "cudnn"),
+        (100, 2, 2, "fused"),
         (100, 2, 7, "cudnn"),
-        (100, 1, 7, "xla"),
-        (100, 2, 1, "xla"),
+        (100, 1, 7, "fused"),
+        (100, 2, 1, "fused"),
     ],
 )
 def test_the_default_keeps_strided_dilated_layers_from_plain_jax(channels, stride, dilation, expected):

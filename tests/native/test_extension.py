@@ -96,16 +96,17 @@ def test_two_mixed_cudnns(machine, monkeypatch):
 
 
 @pytest.mark.compiler
-def test_two_mixed_cudnns_stop_a_fused_convolutions_gradients(machine, monkeypatch):
+def test_two_mixed_cudnns_stop_the_gradients_of_a_fused_convolution_that_needs_them(machine, monkeypatch):
     machine()
     monkeypatch.setattr(extension, "cudnn_obstacle", lambda: "two cuDNNs are mixed")
     x, kernel = np.ones((1, 4, 8), "f"), np.ones((2, 3, 8), "f")
-    loss = lambda x, name="fused": jc.conv_transpose(x, kernel, strides=2, implementation=name).sum()
+    loss = lambda x, name="fused", **more: jc.conv_transpose(x, kernel, strides=2, implementation=name, **more).sum()
     with pytest.warns(RuntimeWarning, match="mixed"):
         assert "@jax_cudnn" not in lower_for_cuda(lambda x: loss(x, None), x)
     assert kernels_in(lower_for_cuda(loss, x))
+    assert "@jax_cudnn_conv" not in lower_for_cuda(jax.grad(loss), x)
     with pytest.raises(NotImplementedError, match="mixed"):
-        lower_for_cuda(jax.grad(loss), x)
+        lower_for_cuda(jax.grad(lambda x: loss(x, precision="highest")), x)
 
 
 @pytest.mark.compiler

@@ -11,7 +11,7 @@ Each launch is a process of its own, so a faulty kernel raises an error and harm
 
 It reports deadlocks, misaligned accesses, indices past an array of fixed size, and writes to an operand or beside a
 buffer. Races show as wrong numbers: unwritten memory holds NaN, and a warp or a block may run far ahead of the others.
-It does not model caches, fences, registers, speed or the error of approximate functions, and has no TMA or wgmma.
+It does not model caches, fences, registers, speed or the error of approximate functions, and has no TMA.
 """
 
 import contextlib

@@ -48,6 +48,11 @@ inline int __float2int_rz(float x) { return __float2int_rn(truncf(x)); }
 inline unsigned __float2uint_rz(float x) { return x != x ? 0 : fmin(fmax(truncf(x), 0.), 0x1p32 - 1); }
 inline float __fmul_rz(float a, float b) { return fabsf(a * b) > fabs(1.0 * a * b) ? nextafterf(a * b, 0) : a * b; }
 #define __builtin_assume(fact) ((fact) ? void() : __builtin_trap())
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((1ul * high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 auto min(auto a, auto b) { return b < a || a != a ? b : a; }  // Both pass over NaN, as fminf does.

@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#include <initializer_list>
+
 #include "runtime.h"
 
 namespace ptx {
@@ -68,11 +70,73 @@ inline void mma_sync_aligned_m16n8k4_row_col_f64_f64_f64_f64(double& d0, double&
   mma_sync_aligned_m8n8k4_row_col_f64_f64_f64_f64(d2, d3, a1, b, c2, c3);
 }
 
+// Lane 8 m + r gives row r of matrix m. Lane 4 g + t gets its elements 2 t and 2 t + 1 of row g, or else of column g.
+inline void LoadMatrices(std::initializer_list<u32*> words, u32 row, bool is_transposed) {
+  const Lanes& lanes = Exchange(~0u, SharedPointer(row, 16), 16);
+  for (int m = 0, g = Lane() / 4, t = Lane() % 4; m < 4; ++m) {
+    auto at = [&](int r, int c) -> u32 { return reinterpret_cast<const u16*>(lanes.of[8 * m + r])[c]; };
+    *words.begin()[m] = is_transposed ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+  }
+}
+inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(u32& a, u32& b, u32& c, u32& d, u32 row) {
+  LoadMatrices({&a, &b, &c, &d}, row, false);
+}
+inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32& a, u32& b, u32& c, u32& d, u32 row) {
+  LoadMatrices({&a, &b, &c, &d}, row, true);
+}
+
+// wgmma with its left factor in registers, which ends at once. `right` describes swizzled lines in shared memory.
+inline void Wgmma(float** sums, int columns, const u32* left, unsigned long right, int each, auto unpack) {
+  const u32 line = 256 >> (right >> 62), eight_lines = (right >> 32 & 0x3fff) * 16, start = (right & 0x3fff) * 16;
+  const u32 base = SharedAddress(DynamicShared());
+  for (int column = Lane() / 4; column < columns; column += 8, sums += 4) {
+    float own[] = {*sums[0], *sums[1], *sums[2], *sums[3]}, factors[6][2];
+    for (int i = 0; i < 6; ++i) {
+      const u32 at = start + column / 8 * eight_lines + column % 8 * line + i % 2 * 16 + Lane() % 4 * 4;
+      const u32 swizzled = base + ((at ^ (at >> 3 & (line - 16))) - base) % 0x40000;
+      const u32 word = i < 4 ? left[i] : *reinterpret_cast<u32*>(SharedPointer(swizzled, 4));
+      for (int part = 0; part < each; ++part) unpack(factors[i][part], word >> part * 16);
+    }
+    Mma(own, factors, each);
+    for (int i = 0; i < 4; ++i) *sums[i] = own[i];
+  }
+}
+#define WGMMA(n, k, type, each, unpack)                                                                         \
+  void wgmma_mma_async_sync_aligned_m64n##n##k##_f32_##type##_##type(auto&&... operands) {                      \
+    void* all[] = {&operands...};                                                                               \
+    const auto word = [&](int i) { return *static_cast<u32*>(all[n / 2 + i]); };                                \
+    const u32 left[] = {word(0), word(1), word(2), word(3)};                                                    \
+    Wgmma(reinterpret_cast<float**>(all), n, left, *static_cast<unsigned long*>(all[n / 2 + 4]), each, unpack); \
+  }
+#define TYPES(n) WGMMA(n, k8, tf32, 1, Truncate) WGMMA(n, k16, f16, 2, cvt_f32_f16) WGMMA(n, k16, bf16, 2, cvt_f32_bf16)
+TYPES(16)
+TYPES(24)
+TYPES(32) TYPES(48) TYPES(64) TYPES(72) TYPES(96) TYPES(128) TYPES(192) TYPES(256)
+#undef TYPES
+#undef WGMMA
+    inline void wgmma_fence_sync_aligned() {
+}
+inline void wgmma_commit_group_sync_aligned() {}
+inline void wgmma_wait_group_sync_aligned(int) {}
+inline void fence_proxy_async_shared_cta() {}
+
+// TMA is only declared, so that its header compiles.
+void cp_async_bulk_tensor_5d_shared_cluster_global_mbarrier_complete_tx_bytes(...);
+void cp_async_bulk_tensor_3d_shared_cluster_global_mbarrier_complete_tx_bytes(...);
+void cp_async_bulk_tensor_3d_shared_cluster_global_mbarrier_complete_tx_bytes_multicast_cluster(...);
+void cp_async_bulk_global_shared_cta_bulk_group(...);
+void cp_async_bulk_commit_group();
+void cp_async_bulk_wait_group_read(int);
+void fence_proxy_async_global();
+
 // Asynchronous copies.
 inline void cp_async_ca_shared_global(u32 to, const void* from, int bytes, int read = -1) {
   StartCopy(to, from, bytes, read < 0 ? bytes : read);
 }
 inline void cp_async_cg_shared_global(u32 to, const void* from, int bytes, int read = 16) {
+  StartCopy(to, from, bytes, read);
+}
+inline void cp_async_cg_shared_global_L2_128B(u32 to, const void* from, int bytes, int read) {
   StartCopy(to, from, bytes, read);
 }
 inline void cp_async_commit_group() { CommitCopies(); }

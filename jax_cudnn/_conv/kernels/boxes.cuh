@@ -10,12 +10,15 @@
 // two blocks of a cluster take neighbouring boxes, and each multicasts half of the kernel to both. No atomics: every
 // run gives the same bits.
 //
+// The forward pass is the same with the arrays' roles swapped: it has one phase, and TMA skips places by the stride.
+//
 // A group's channels are a multiple of 16 bytes. So are its features, or of 128 bytes if there are several groups.
 #pragma once
 
 #include "_conv/kernels/indexing.cuh"
 #include "_conv/kernels/params.cuh"
 #include "_cuda/kernels/hopper.cuh"
+#include "_cuda/kernels/warp.cuh"
 
 namespace jax_cudnn::conv {
 
@@ -41,6 +44,7 @@ struct Taps {
 struct BoxAxis {
   Divisor phases, boxes, extent;  // `extent` cells to a box.
   int tap_step, out_step;
+  int gait;  // The places of dy to a cell: 1, or the stride of a forward pass.
   Taps taps[kMostStride];
 };
 
@@ -81,7 +85,7 @@ __device__ void Fetch(const typename S::Params& p, const Layout& layout, const T
     const Taps taps = axis.taps[tile.phase[a]];
 #pragma unroll 1
     for (int i = 0; i < taps.count; ++i)
-      visit(taps.w + i * axis.tap_step, tile.cell[a] + taps.offset - i * axis.out_step);
+      visit(taps.w + i * axis.tap_step, tile.cell[a] * axis.gait + taps.offset - i * axis.out_step);
   };
   const int half = blockIdx.x % 2 * S::kChannels / 2, first = tile.group * p.features;
   for_each_tap(0, [&](int wz, int z) {
@@ -182,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   SyncCluster();
 
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), first = blockIdx.x / 2, clusters = gridDim.x / 2;
+  const int warp = WarpIndex(), first = blockIdx.x / 2, clusters = gridDim.x / 2;
   if (warp < kWarps) {
     char* const results = stages + S::kStages * S::kStageBytes + warp * 16 * kBands<S> * S::kPitch;
     for (int index = first; index < layout.pairs; index += clusters) {

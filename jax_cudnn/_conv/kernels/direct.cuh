@@ -49,7 +49,7 @@ struct Layout {
 };
 
 template <typename T, int kVector, bool kDepthwise, int kThreads, int kRows>
-__global__ void __launch_bounds__(kThreads) DirectKernel(const Params<T> p, const Layout layout) {
+__global__ void __launch_bounds__(kThreads, 6) DirectKernel(const Params<T> p, const Layout layout) {
   using Sum = SumOf<T>;
   using Factors = Pack<T, kVector>;
   constexpr int kResults = kDepthwise ? kVector : 1;

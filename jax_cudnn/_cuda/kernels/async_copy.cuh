@@ -20,6 +20,11 @@ __device__ void StartCopy(T& to, const T* from) {
   }
 }
 
+// Starts to copy so many bytes of 16, and to fill the rest with zeros.
+__device__ inline void StartPartialCopy(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from), "r"(bytes));
+}
+
 // Ends a group of this thread's copies.
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;"); }
 
@@ -27,6 +32,13 @@ __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;"); 
 template <int kPending>
 __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending));
+}
+
+// The same for 0 to 2 groups, known only at run time.
+__device__ inline void AwaitCopies(int pending) {
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
 }
 
 #else

@@ -84,44 +84,65 @@ __device__ inline void AwaitStores() {
 #define UP_TO_9 "%2,%3,%4,%5,%6,%7,%8,%9"
 #define UP_TO_29 UP_TO_9 TEN(1) TEN(2)
 #define UP_TO_59 UP_TO_29 TEN(3) TEN(4) TEN(5)
-#define WGMMA(shape, type, names, options, ...)                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64" shape ".f32." type "." type " {" names "}, %0, %1, " options ";" \
-               : "+l"(a), "+l"(b), __VA_ARGS__)
-#define BY_TYPE(n, names, ...)                                   \
-  if constexpr (kIsSame<T, float>) {                             \
-    WGMMA(n "k8", "tf32", names, "1, 1, 1", __VA_ARGS__);        \
-  } else if constexpr (kIsSame<T, Half>) {                       \
-    WGMMA(n "k16", "f16", names, "1, 1, 1, 0, 0", __VA_ARGS__);  \
-  } else {                                                       \
-    WGMMA(n "k16", "bf16", names, "1, 1, 1, 0, 0", __VA_ARGS__); \
+#define WGMMA(shape, type, names, left, options, ...)                                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64" shape ".f32." type "." type " {" names "}, " left ", %1, " options \
+               ";"                                                                                                   \
+               : "+l"(a), "+l"(b), __VA_ARGS__                                                                       \
+               : "r"(fragment.x), "r"(fragment.y), "r"(fragment.z), "r"(fragment.w))
+#define BY_TYPE(n, names, left, transposes, ...)                              \
+  if constexpr (kIsSame<T, float>) {                                          \
+    WGMMA(n "k8", "tf32", names, left, "1, 1, 1", __VA_ARGS__);               \
+  } else if constexpr (kIsSame<T, Half>) {                                    \
+    WGMMA(n "k16", "f16", names, left, "1, 1, 1, " transposes, __VA_ARGS__);  \
+  } else {                                                                    \
+    WGMMA(n "k16", "bf16", names, left, "1, 1, 1, " transposes, __VA_ARGS__); \
   }
+#define PRODUCT(n, names, fragment, ...)                  \
+  if constexpr (kFromRegisters) {                         \
+    BY_TYPE(n, names, "{" fragment "}", "0", __VA_ARGS__) \
+  } else {                                                \
+    BY_TYPE(n, names, "%0", "0, 0", __VA_ARGS__)          \
+  }
+
+// The left factor is described by `a`, or held in `fragment` as for mma.sync.
+template <typename T, bool kFromRegisters, int kSums>
+__device__ void Wgmma(float (&sums)[kSums], uint64_t a, uint4 fragment, uint64_t b) {
+  if constexpr (kSums == 8) {
+    PRODUCT("n16", UP_TO_9, "%10,%11,%12,%13", SUMS8(0))
+  } else if constexpr (kSums == 12) {
+    PRODUCT("n24", UP_TO_9 ",%10,%11,%12,%13", "%14,%15,%16,%17", SUMS8(0), SUMS4(8))
+  } else if constexpr (kSums == 16) {
+    PRODUCT("n32", UP_TO_9 ",%10,%11,%12,%13,%14,%15,%16,%17", "%18,%19,%20,%21", SUMS16(0))
+  } else if constexpr (kSums == 24) {
+    PRODUCT("n48", UP_TO_9 TEN(1) ",%20,%21,%22,%23,%24,%25", "%26,%27,%28,%29", SUMS16(0), SUMS8(16))
+  } else if constexpr (kSums == 32) {
+    PRODUCT("n64", UP_TO_29 ",%30,%31,%32,%33", "%34,%35,%36,%37", SUMS32(0))
+  } else if constexpr (kSums == 36) {
+    PRODUCT("n72", UP_TO_29 ",%30,%31,%32,%33,%34,%35,%36,%37", "%38,%39,%40,%41", SUMS32(0), SUMS4(32))
+  } else if constexpr (kSums == 48) {
+    PRODUCT("n96", UP_TO_29 TEN(3) TEN(4), "%50,%51,%52,%53", SUMS32(0), SUMS16(32))
+  } else if constexpr (kSums == 64) {
+    PRODUCT("n128", UP_TO_59 ",%60,%61,%62,%63,%64,%65", "%66,%67,%68,%69", SUMS32(0), SUMS32(32))
+  } else if constexpr (kSums == 96) {
+    PRODUCT("n192", UP_TO_59 TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95,%96,%97", "%98,%99,%100,%101", SUMS32(0),
+            SUMS32(32), SUMS32(64))
+  } else {
+    static_assert(kSums == 128);
+    PRODUCT("n256", UP_TO_59 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12), "%130,%131,%132,%133", SUMS32(0),
+            SUMS32(32), SUMS32(64), SUMS32(96))
+  }
+}
+
+// Describes swizzled lines of 32, 64 or 128 bytes.
+__device__ inline uint64_t Describe(uint32_t lines, uint32_t line_bytes = kLineBytes) {
+  const uint64_t swizzle = 3 - line_bytes / 64;
+  return swizzle << 62 | uint64_t{line_bytes / 2} << 32 | 1 << 16 | (lines & 0x3ffff) / 16;
+}
 
 // Four warps start to add the product of 64 lines at `left` and 2 * kSums lines at `right`, over 32 bytes of each.
 template <typename T, int kSums>
 __device__ void StartProduct(float (&sums)[kSums], uint32_t left, uint32_t right) {
-  constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{kSwizzleBytes / 16} << 32 | 1 << 16;
-  uint64_t a = kSwizzled | (left & 0x3ffff) / 16, b = kSwizzled | (right & 0x3ffff) / 16;
-  if constexpr (kSums == 8) {
-    BY_TYPE("n16", UP_TO_9, SUMS8(0))
-  } else if constexpr (kSums == 12) {
-    BY_TYPE("n24", UP_TO_9 ",%10,%11,%12,%13", SUMS8(0), SUMS4(8))
-  } else if constexpr (kSums == 16) {
-    BY_TYPE("n32", UP_TO_9 ",%10,%11,%12,%13,%14,%15,%16,%17", SUMS16(0))
-  } else if constexpr (kSums == 24) {
-    BY_TYPE("n48", UP_TO_9 TEN(1) ",%20,%21,%22,%23,%24,%25", SUMS16(0), SUMS8(16))
-  } else if constexpr (kSums == 32) {
-    BY_TYPE("n64", UP_TO_29 ",%30,%31,%32,%33", SUMS32(0))
-  } else if constexpr (kSums == 36) {
-    BY_TYPE("n72", UP_TO_29 ",%30,%31,%32,%33,%34,%35,%36,%37", SUMS32(0), SUMS4(32))
-  } else if constexpr (kSums == 48) {
-    BY_TYPE("n96", UP_TO_29 TEN(3) TEN(4), SUMS32(0), SUMS16(32))
-  } else if constexpr (kSums == 64) {
-    BY_TYPE("n128", UP_TO_59 ",%60,%61,%62,%63,%64,%65", SUMS32(0), SUMS32(32))
-  } else {
-    static_assert(kSums == 128);
-    BY_TYPE("n256", UP_TO_59 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12), SUMS32(0), SUMS32(32), SUMS32(64),
-            SUMS32(96))
-  }
+  Wgmma<T, false>(sums, Describe(left), {}, Describe(right));
 }
 
 // Keeps the compiler from moving work on the sums past this point.

@@ -24,6 +24,23 @@ __device__ uint4 RoundFactors(uint4 v) {
   return v;
 }
 
+// Loads four matrices of 8 rows of 16 bytes from shared memory (ldmatrix). Each lane gives the address of one row.
+template <bool kTransposed>
+__device__ Pack<uint32_t, 4> LoadMatrices(uint32_t row) {
+  Pack<uint32_t, 4> m;
+#define LDMATRIX(option)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])              \
+               : "r"(row))
+  if constexpr (kTransposed) {
+    LDMATRIX(".trans");
+  } else {
+    LDMATRIX("");
+  }
+#undef LDMATRIX
+  return m;
+}
+
 // Adds a product of 16 by 8. All three shapes sum over 32 bytes, and spread their 32-bit words over the lanes alike.
 template <typename T>
 __device__ void Mma(float& d0, float& d1, float& d2, float& d3, uint4 a, uint32_t b0, uint32_t b1) {
