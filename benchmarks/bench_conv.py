@@ -73,9 +73,11 @@ class Layer:
         return [(low, size + self.padding - (n - 1) * self.stride - 1) for size, n in zip(self.size, out)]
 
     def zero_padded(self, dy: jax.Array, kernel: jax.Array) -> jax.Array:
-        """The same with the stride's zeros written out, for channels last and one group."""
-        edges = [(0, 0, 0), *((*pair, self.stride - 1) for pair in self.edges()), (0, 0, 0)]
-        flipped = jax.lax.rev(kernel, range(len(self.size))).swapaxes(-1, -2)
+        """The same with the stride's zeros written out, for one group."""
+        edges, rank = [(*pair, self.stride - 1) for pair in self.edges()], len(self.size)
+        edges = [(0, 0, 0), (0, 0, 0), *edges] if self.channels_first else [(0, 0, 0), *edges, (0, 0, 0)]
+        window, channels = (range(2, 2 + rank), (0, 1)) if self.channels_first else (range(rank), (-1, -2))
+        flipped = jax.lax.rev(kernel, window).swapaxes(*channels)
         padded = jax.lax.optimization_barrier(jax.lax.pad(dy, dy.dtype.type(0), edges))  # Or XLA folds it back in.
         return dataclasses.replace(self, stride=1, padding=0).forward(padded, flipped)
 
@@ -137,14 +139,14 @@ def pytorch(layer: Layer, arrays: list[jax.Array], dtype: torch.dtype, channels_
     return TorchCall(run, tensors, as_ours)
 
 
-def make_row(layer: Layer, target: float | None, gradients: bool) -> Row:
+def make_row(layer: Layer, target: float | None, gradients: bool, native: Sequence[str] = ("fused", "cudnn")) -> Row:
     wrap, args = (with_gradients, layer.arrays()) if gradients else (lambda fn: fn, layer.arrays()[:2])
     forms = itertools.product(measure.torch_types(layer.dtype), (True, False))
     peers = [measure.in_torch(partial(pytorch, layer, args, *form)) for form in forms]
     peers.append(measure.in_jax("JAX", wrap(layer.plain), *args, short=True))
-    if len(layer.size) == 3:
+    if len(layer.size) == 3 and layer.groups == 1:
         peers.append(measure.in_jax("JAX, padded", wrap(layer.zero_padded), *args, short=True))
-    own = ours(lambda implementation: wrap(layer.ours(implementation)), *args, short=True)
+    own = ours(lambda implementation: wrap(layer.ours(implementation)), *args, short=True, native=native)
     return Row(str(layer), target, own, peers, lambda: pytorch(layer, args, torch.float32, True).results(), 1e-2)
 
 

@@ -59,4 +59,6 @@ def sample(seed: int, count: int) -> list[Layer]:
 
 if __name__ == "__main__":
     options = sampling.parse(__doc__, points=40)
-    sampling.judge([make_row(layer, LEAST_RATIO, True) for layer in sample(options.seed, options.points)])
+    sampling.judge(
+        [make_row(layer, LEAST_RATIO, gradients=True, native=()) for layer in sample(options.seed, options.points)]
+    )
