@@ -18,6 +18,7 @@ from jax_cudnn._rnn.sweep import ALIGNMENT, stored_in_order
 from jax_cudnn._rnn.weights import CellWeights
 
 _NARROW = 256  # Up to this width of x and h together, a product mostly waits for memory.
+_NARROW_PAIR = 320  # Of h, with two directions in 16 bits. Each is then multiplied by the other's zeros too.
 _LEAST_GATES, _LEAST_WEIGHTS = 1536, 2**20  # From these on, a TF32 product repays turning its smaller factor.
 
 
@@ -32,7 +33,7 @@ def of_weights(
     clear: Array | None,
 ) -> CellWeights:
     """`y` is unprojected. `d_shares` has the gradients of x's share of the gates, and of h's if that differs."""
-    is_narrow = x.shape[-1] + first_h.shape[-1] <= _NARROW and x.shape[-1] <= d_shares[0].shape[-1]
+    is_narrow = _is_narrow(x, first_h) and x.shape[-1] <= d_shares[0].shape[-1]
     multiply, hidden = partial(jnp.einsum, precision=problem.precision), y.shape[-1]
 
     def biased(share: Array, bias: Array) -> Array:
@@ -60,6 +61,14 @@ def of_weights(
         return [biased(of_x, w.b_ih + common), of_h, biased(jnp.zeros_like(y), w.b_hh[:, -hidden:])]
 
     return jax.vjp(shares, weights)[1]([*d_shares, *(d[..., -hidden:] for d in d_shares[1:])])[0]
+
+
+def _is_narrow(x: Array, first_h: Array) -> bool:
+    """Whether one product should serve x, h and the biases. For two directions it also spares a batched product."""
+    directions, width = first_h.shape[-2:]
+    if directions == 2 and x.dtype.itemsize == 2 and width <= _NARROW_PAIR:
+        return x.shape[-1] <= 2 * _NARROW_PAIR
+    return x.shape[-1] + width <= _NARROW
 
 
 def _by_column(problem: Problem, weights: None, factors: Array) -> Results:
