@@ -63,9 +63,13 @@ def _may_be_partitioned(array: Array) -> bool:
 def _suits_loop_over_batch(problem: Problem, dy: Array, kernel: Array) -> bool:
     if problem.groups > 1 or any(map(jax.export.is_symbolic_dim, (*kernel.shape, *problem.out, *problem.size))):
         return False
-    # The loop would gather a sharded batch. Only the count of devices rules one out, as types miss `in_shardings`.
-    is_whole = jax.device_count() == 1 and jax.typeof(dy).sharding.mesh.empty
+    is_whole = _has_one_cpu_alone() and jax.typeof(dy).sharding.mesh.empty
     return is_whole and math.prod(problem.out) >= _LEAST_PLACES_OF_EXAMPLE
+
+
+def _has_one_cpu_alone() -> bool:
+    """A loop would gather a sharded batch. Only the list of devices rules one out, as types miss `in_shardings`."""
+    return [device.platform for device in jax.devices()] == ["cpu"]
 
 
 def _is_product_and_shuffle(problem: Problem) -> bool:

@@ -49,7 +49,7 @@ def _looping():
     """Has even small examples taken one at a time, as on a machine with one device."""
     jax.clear_caches()
     with (
-        mock.patch.object(jax, "device_count", return_value=1),
+        mock.patch.object(xla, "_has_one_cpu_alone", return_value=True),
         mock.patch.object(xla, "_LEAST_PLACES_OF_EXAMPLE", 1),
         jax.default_device(jax.devices("cpu")[0]),
     ):

@@ -14,7 +14,8 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
+// Shared memory ends at a guard page, so only its 32-bit addresses are aligned to more than 128 bytes.
+#define __align__(bytes) __attribute__((aligned((bytes) < 128 ? (bytes) : 128)))
 
 #define VECTORS(name, T)                                     \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \

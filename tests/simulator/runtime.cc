@@ -146,7 +146,7 @@ struct Block {
   Cluster* cluster;
   unsigned rank;
   Barrier barrier;
-  Guarded shared{kStaticBytes + plan.shared_bytes, 1024};  // Static, then dynamic.
+  Guarded shared{kStaticBytes + plan.shared_bytes, 128};  // Static, then dynamic.
   long static_bytes = 0;
   std::map<const void*, char*> statics;
   std::deque<Thread> threads;

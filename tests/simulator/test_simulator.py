@@ -159,7 +159,7 @@ SPIN = 'unsigned n; do asm("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(n) : "l"
         ("shared[i - 1] = 0;", "out of bounds, beside shared memory"),
         ("__shared__ float few[63]; few[i] = 0;", "index 63 out of bounds"),
         ("if (i == 1) *y = __ldg((float4*)(x + i)).x;", "misaligned address"),
-        ('asm("wgmma.fence.sync.aligned;");', "wgmma_fence_sync_aligned. is not a member of .ptx"),
+        ('asm("griddepcontrol.wait;");', "griddepcontrol_wait. is not a member of .ptx"),
     ],
 )
 def test_a_fault_is_an_error(body, message):
