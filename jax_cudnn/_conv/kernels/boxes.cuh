@@ -5,6 +5,10 @@
 // tile is a box of 128 or 256 such places, over all spatial axes and the batch, by 64 to 256 channels. Each tap then
 // reads one shifted box of dy, which TMA fetches whole, with zeros for the padding.
 //
+//   dy:      box of places, shifted by the tap --TMA--> [places, 128 bytes] --.
+//                                                                              wgmma --> tile of dx
+//   kernel:  the tap's channels ----------------TMA--> [channels, 128 bytes] -'
+//
 // Blocks are persistent and their warps specialized. One thread streams 128 bytes of features at a time through a ring
 // of stages, and two warpgroups multiply them. Results go out through shared memory while the next tile is summed. The
 // two blocks of a cluster take neighbouring boxes, and each multicasts half of the kernel to both. No atomics: every

@@ -4,6 +4,10 @@
 // A thread owns one place of dx in kRows rows of the batch, and visits only the taps that reach it, so no product with
 // an inserted zero is made. It loads 16 bytes of dy and of the kernel at a time where their sizes allow. In a depthwise
 // layer those are neighbouring groups, each with a result of its own; otherwise they are features, summed into one.
+//
+//   dx     0   1   2   3   4   5        stride 2, window 3
+//   dy[0]  w0  w1  w2
+//   dy[1]          w0  w1  w2           The thread of dx[2] visits (dy[1], w0) and (dy[0], w2).
 #pragma once
 
 #include "_conv/kernels/indexing.cuh"

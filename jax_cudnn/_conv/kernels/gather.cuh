@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kMostThreads, kLeastBlocks) GatherKernel(const
       return Mover{p.patches[which], corner(which, turn), shared, at};
     };
     if (next % kCorners == 0 && next > 0) find_corners(next);
-    AwaitCopies(p.ahead - 1);
+    AwaitCopiesOfAtMost<2>(p.ahead - 1);
     if constexpr (kWgmma && sizeof(T) == 2) hopper::PublishShared();
     if (turn >= 0) __syncthreads();
     if (next < turns) {

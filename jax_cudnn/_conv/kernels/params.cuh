@@ -1,4 +1,4 @@
-// What all three kernels of the fused data gradient are told. They see three spatial axes; missing ones lead, with
+// What the boxes, phases and direct kernels are told. They see three spatial axes; missing ones lead, with
 // size 1.
 #pragma once
 

@@ -10,13 +10,19 @@
 // so 11 fragments of dy serve 8 cells and 4 taps. The next tap along y reads the next strip's places, so a few idle
 // strips end each run along y. With dilation, "next" means a step further, and the places between get other strips.
 //
+//   dy     0   1   2   3   4   5   6   7   8   9  10      a strip's 8 cells, with 4 taps along x
+//   cell 0 [-----------]
+//   cell 1     [-----------]                     ...
+//   cell 7                             [------------]
+//
 // For each box of up to 4 by 4 taps, a block lists the sources that it needs: places of dy, then the kernel's rows,
 // null where they are padding. It then streams them through shared memory, 64 bytes of features at a time.
 #pragma once
 
 #include "_conv/kernels/indexing.cuh"
 #include "_conv/kernels/params.cuh"
-#include "_conv/kernels/staging.cuh"
+#include "_cuda/kernels/async_copy.cuh"
+#include "_cuda/kernels/mma.cuh"
 
 namespace jax_cudnn::conv {
 
@@ -114,6 +120,11 @@ __device__ void ListSources(const Params<T>& p, const Layout& layout, int64_t fi
 // Where 16 bytes of a source lie in a stage. Any 8 sources an odd distance apart then fall in different banks.
 __device__ uint32_t Swizzle(int source, int piece) { return source * kChunkBytes + (piece ^ (source >> 1 & 3)) * 16; }
 
+// Starts to copy 16 bytes, or to write zeros unless `present`. The cache fetches the next chunk with them.
+__device__ inline void CopyAsync(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+}
+
 template <typename T>
 __device__ void StartCopy(const Params<T>& p, const Layout& layout, const T* const* sources, int chunk,
                           uint32_t stage) {
@@ -124,6 +135,11 @@ __device__ void StartCopy(const Params<T>& p, const Layout& layout, const T* con
     const bool present = sources[i] && feature < p.features;
     CopyAsync(stage, present ? sources[i] + feature : p.dy, present);
   }
+}
+
+template <typename T>
+__device__ uint4 LoadFragments(uint32_t row) {
+  return RoundFactors<T>(__builtin_bit_cast(uint4, LoadMatrices<false>(row)));
 }
 
 // Adds one line of taps along x. `place` and `row` are the first sources of dy and the kernel that this lane addresses.
@@ -184,7 +200,7 @@ template <typename T, int kTiles, int kMostThreads, int kPlannedStrips, int kPla
           int kMostTaps, int kMostStages>
 __global__ void __launch_bounds__(kMostThreads, 2) PhasesKernel(const Params<T> p, const Layout layout) {
   static_assert(kPlannedStrips == kStrips && kPlannedCells == kCells && kPlannedChunkBytes == kChunkBytes);
-  static_assert(kMostTaps <= 4 && kMostStages <= 4, "AddTaps and CommitAndWait are written out up to 4");
+  static_assert(kMostTaps <= 4 && kMostStages <= 4, "AddTaps and AwaitCopiesOfAtMost are written out up to 4");
   extern __shared__ __align__(128) char shared[];  // The stages, then the list of sources.
   const int stage_bytes = layout.sources * kChunkBytes;
   const uint32_t stages = __cvta_generic_to_shared(shared);
@@ -206,7 +222,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) PhasesKernel(const Params<T> 
     for (int chunk = 1 - layout.stages, slot = 0; chunk < chunks; ++chunk) {
       const int ahead = chunk + layout.stages - 1;
       if (ahead < chunks) StartCopy(p, layout, sources, ahead, stages + slot * stage_bytes);
-      CommitAndWait(layout.stages - 1);
+      CommitCopies();
+      AwaitCopiesOfAtMost<kMostStages - 1>(layout.stages - 1);
       slot = slot + 1 == layout.stages ? 0 : slot + 1;
       if (chunk < 0) continue;
       __syncthreads();

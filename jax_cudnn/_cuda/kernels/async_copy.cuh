@@ -34,11 +34,14 @@ __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending));
 }
 
-// The same for 0 to 2 groups, known only at run time.
-__device__ inline void AwaitCopies(int pending) {
+// The same for up to kMost groups, where only the run knows how many.
+template <int kMost>
+__device__ void AwaitCopiesOfAtMost(int pending) {
+  static_assert(kMost == 2 || kMost == 3);
   if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
   if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
   if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (kMost == 3 && pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
 }
 
 #else
