@@ -11,6 +11,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ import numpy as np
 
 import every_kernel
 import jax_cudnn as jc
-from support import bits
+from support import assert_close, bits
 
 NATIVE = ("cudnn", "fused")
 PAIRS = [(operation, "fused") for operation in ("scan", "decode", "rnnt", "joint")]
@@ -113,6 +114,35 @@ def threads(options):
     print(f"{len(results)} calls from 8 threads agree")
 
 
+def compiling(options):
+    """Eight threads that compile at once, into an empty cache, get the bits that programs made later get."""
+    sizes = [(*pair, 4, 12, width) for width in (16, 24, 40) for pair in PAIRS]
+    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(8) as pool:
+        os.environ["JAX_CUDNN_CACHE_DIR"] = folder
+        together = list(pool.map(lambda size: run(*workload(*size)), sizes))
+        jax.clear_caches()
+        assert together == [run(*workload(*size)) for size in sizes]
+    print(f"{len(sizes)} programs from 8 threads agree")
+
+
+def run_small_workloads(_):
+    return [run(*job) for job in small_workloads()]
+
+
+def cold_cache(options):
+    """Four processes that fill one empty cache at once get the bits of a fifth, which finds it full."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"JAX_CUDNN_CACHE_DIR": folder, "JAX_CUDNN_AUTOTUNE": "0"}
+        results, entries = [], []
+        for count in (4, 1):
+            with concurrent.futures.ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+                results += pool.map(run_small_workloads, range(count))
+            entries.append({path.name: path.stat().st_ino for path in Path(folder).iterdir()})
+    assert entries[0] and entries[0] == entries[1], "the fifth process compiled again"
+    assert all(result == results[0] for result in results)
+    print(f"5 processes agree, with {len(entries[0])} kernels")
+
+
 def memory_in_use():
     """MB on the host, in XLA's allocator, and on the device in all, which counts what cuDNN takes for itself."""
     gc.collect()
@@ -163,6 +193,36 @@ def shapes(options):
             jax.clear_caches()
 
         assert_bounded("500 shapes", hundred_shapes, 5, (300, 1, 100))
+
+
+def numbered_cell(number, x, w, implementation):
+    """A scan whose step is written otherwise for each number below 256."""
+    jnp = jax.numpy
+    functions = jnp.tanh, jax.nn.sigmoid, jnp.sin, jax.nn.soft_sign
+    first, second, third, last = (functions[number >> shift & 3] for shift in (0, 2, 4, 6))
+
+    def step(h, x):
+        return (last(first(h @ w / 2 + x) * second(h) + third(x - h)) / 2,) * 2
+
+    return jc.scan(step, x[0], x, implementation=implementation)[1]
+
+
+def cells(options):
+    """200 different cells agree with `lax.scan`, and memory stays bounded."""
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((12, 4, 16), "f"), rng.standard_normal((16, 16), "f") / 4
+
+    def one_cell(number):
+        actual, expected = (jax.jit(partial(numbered_cell, number, implementation=i))(x, w) for i in ("fused", "xla"))
+        assert_close(actual, expected, 3e-3)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+
+        def forty_cells(index):
+            list(pool.map(one_cell, range(40 * index, 40 * index + 40)))
+            jax.clear_caches()
+
+        assert_bounded("200 cells", forty_cells, 5, (300, 1, 100))
 
 
 def plans(options):
@@ -256,7 +316,10 @@ def sanitizer(options):
     assert launched == written and not any(run.result() for run in runs)
 
 
-PARTS = {part.__name__: part for part in (random, threads, steps, shapes, plans, out_of_memory, scaling, sanitizer)}
+PARTS = {
+    part.__name__: part
+    for part in (random, threads, compiling, cold_cache, steps, shapes, cells, plans, out_of_memory, scaling, sanitizer)
+}
 
 
 def main():
