@@ -38,8 +38,8 @@ inline std::map<std::string, XLA_FFI_Handler*>& Targets() {
   return targets;
 }
 
-// Exports a handler as the target "jax_cudnn_<name>". After the name come XLA_FFI_DEFINE_HANDLER's arguments:
-// the function, its binding and, optionally, its traits.
+// Exports a handler as the target "jax_cudnn_<name>", where cuDNN's are named <operation>_<pass>. After the name come
+// XLA_FFI_DEFINE_HANDLER's arguments: the function, its binding and, optionally, its traits.
 #define DEFINE_TARGET(name, ...)                       \
   XLA_FFI_DEFINE_HANDLER(name##_handler, __VA_ARGS__); \
   static const bool name##_listed = ::jax_cudnn::Targets().emplace("jax_cudnn_" #name, name##_handler).second

@@ -41,7 +41,7 @@ ffi::Error Loss(CUstream stream, int32_t device, ffi::ScratchAllocator scratch, 
   return ffi::Error::Success();
 }
 
-DEFINE_TARGET(ctc_loss_cudnn, Loss,
+DEFINE_TARGET(ctc_loss, Loss,
               BindStream()
                   .Ctx<ffi::DeviceOrdinal>()
                   .Ctx<ffi::ScratchAllocator>()

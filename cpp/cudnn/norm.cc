@@ -125,10 +125,10 @@ ffi::Error LrnBackward(CUstream stream, int device, CudnnOptions options, In x, 
 
 auto Bind() { return BindStream().Ctx<ffi::DeviceOrdinal>().Attrs<CudnnOptions>().Arg<In>(); }
 
-DEFINE_TARGET(cudnn_divisive_fwd, DivisiveForward, Bind().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
-DEFINE_TARGET(cudnn_divisive_bwd, DivisiveBackward, Bind().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>());
-DEFINE_TARGET(cudnn_lrn_fwd, LrnForward, Bind().Ret<In>());
-DEFINE_TARGET(cudnn_lrn_bwd, LrnBackward, Bind().Arg<In>().Arg<In>().Ret<In>());
+DEFINE_TARGET(divisive_forward, DivisiveForward, Bind().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
+DEFINE_TARGET(divisive_backward, DivisiveBackward, Bind().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>());
+DEFINE_TARGET(lrn_forward, LrnForward, Bind().Ret<In>());
+DEFINE_TARGET(lrn_backward, LrnBackward, Bind().Arg<In>().Arg<In>().Ret<In>());
 
 }  // namespace
 }  // namespace jax_cudnn::norm

@@ -257,8 +257,8 @@ auto BindOptions() {
   return std::move(kinds).Attr<bool>("ragged").Attr<bool>("tf32").Attr<double>("clip");
 }
 
-DEFINE_TARGET(rnn_cudnn_forward, Forward, (WithArrays<9, 4>(BindOptions())));
-DEFINE_TARGET(rnn_cudnn_backward, Backward, (WithArrays<14, 9>(BindOptions())));
+DEFINE_TARGET(rnn_forward, Forward, (WithArrays<9, 4>(BindOptions())));
+DEFINE_TARGET(rnn_backward, Backward, (WithArrays<14, 9>(BindOptions())));
 
 }  // namespace
 }  // namespace jax_cudnn::rnn

@@ -43,7 +43,7 @@ def _call(problem: Problem, log_probs: Array, targets: Targets, usable: Array) -
     places = jnp.where(columns < count[:, None], (jnp.cumsum(count) - count)[:, None] + columns, labels.size)
     labels = jnp.ones(labels.size, jnp.int32).at[places].set(labels, mode="drop").reshape(labels.shape)
     results = ShapeDtypeStruct(count.shape, inputs.dtype), ShapeDtypeStruct(inputs.shape, inputs.dtype)
-    losses, gradient = jax.ffi.ffi_call("jax_cudnn_ctc_loss_cudnn", results)(inputs, labels, frames, count)
+    losses, gradient = jax.ffi.ffi_call("jax_cudnn_ctc_loss", results)(inputs, labels, frames, count)
     return losses, jnp.roll(gradient[..., :vocabulary], problem.blank, 2)
 
 

@@ -61,11 +61,11 @@ def _call(target: str, problem: Problem, results: int, x: Array, *others: Array 
 
 
 def _divisive(problem: Problem, x: Array, means: Array | None) -> Array:
-    return _call("jax_cudnn_cudnn_divisive_fwd", problem, 3, x, means)[0]  # Two results are cuDNN's temporaries.
+    return _call("jax_cudnn_divisive_forward", problem, 3, x, means)[0]  # Two results are cuDNN's temporaries.
 
 
 def _divisive_gradients(problem: Problem, x: Array, means: Array | None, dy: Array) -> list[Array]:
-    return _call("jax_cudnn_cudnn_divisive_bwd", problem, 4, x, means, dy)[:2]
+    return _call("jax_cudnn_divisive_backward", problem, 4, x, means, dy)[:2]
 
 
 def _recenter(problem: Problem, x: Array, means: Array) -> tuple[Array, Array, Array]:
@@ -79,7 +79,7 @@ def _recenter(problem: Problem, x: Array, means: Array) -> tuple[Array, Array, A
 def _forward(problem: Problem, weights: None, inputs: Inputs, indices: None, save: bool) -> tuple[Array, None]:
     x, means = inputs
     if problem.across_channels:
-        return _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, x)[0], None
+        return _call("jax_cudnn_lrn_forward", problem, 1, x)[0], None
     if means is None or x.dtype != jnp.float64:
         return _divisive(problem, x, means), None
     x, means, ratio = _recenter(problem, x, means)
@@ -92,8 +92,8 @@ def _backward(
     x, means = inputs
     if problem.across_channels:
         wide = x.astype(numerics.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.
-        (y,) = _call("jax_cudnn_cudnn_lrn_fwd", problem, 1, wide)
-        return None, (_call("jax_cudnn_cudnn_lrn_bwd", problem, 1, x, y, dy)[0], None)
+        (y,) = _call("jax_cudnn_lrn_forward", problem, 1, wide)
+        return None, (_call("jax_cudnn_lrn_backward", problem, 1, x, y, dy)[0], None)
     if means is None or x.dtype != jnp.float64:
         dx, d_means = _divisive_gradients(problem, x, means, dy)
     else:

@@ -111,7 +111,7 @@ def _forward(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths:
     (y, _), residuals = _shapes(problem, weights, inputs, lengths)
     y = ShapeDtypeStruct((*x.shape[:-1], y.shape[-1]), x.dtype)
     results = [y, h, c, residuals.saved if save else ShapeDtypeStruct((0,), jnp.uint8)]
-    y, h, c, saved = _call("jax_cudnn_rnn_cudnn_forward", problem, results, lengths, *primals)
+    y, h, c, saved = _call("jax_cudnn_rnn_forward", problem, results, lengths, *primals)
     return _from_cudnn(problem, y, h, c, lengths), _Residuals(saved, _places(lengths))
 
 
@@ -124,7 +124,7 @@ def _backward(
     operands = lengths, residuals.saved, is_saved, *primals, *given
     saved_in_place = {1: 0}  # cuDNN writes to its reserve space, so that operand is a result too.
     _, *d_weights, dx, dh, dc = _call(
-        "jax_cudnn_rnn_cudnn_backward",
+        "jax_cudnn_rnn_backward",
         problem,
         [residuals.saved, *primals],
         *operands,

@@ -30,13 +30,13 @@ def first_operands(target, fn, *args):
 def test_mapped_recurrent_rows_are_launched_in_parts():
     weights = jax.eval_shape(lambda: jc.init_weights(jax.random.key(0), "lstm", 8, 2048))
     fn = jax.vmap(partial(jc.lstm, implementation="cudnn"), (0, None))
-    assert first_operands("rnn_cudnn_forward", fn, halves(8, 64, 600, 8), weights) == ["1x256"] * 2
+    assert first_operands("rnn_forward", fn, halves(8, 64, 600, 8), weights) == ["1x256"] * 2
 
 
 @pytest.mark.parametrize(
     ("implementation", "target", "shape", "part", "calls"),
     [
-        ("cudnn", "ctc_loss_cudnn", (2, 64, 1000, 32000), "64x1000x32000", 2),
+        ("cudnn", "ctc_loss", (2, 64, 1000, 32000), "64x1000x32000", 2),
         ("fused", "launch", (2, 2**15, 2**15, 2), "32768x32768x2", 6),  # Three kernels for each half.
     ],
 )

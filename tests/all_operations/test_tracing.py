@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn as jc
 import jax_cudnn.linen
 from all_operations.operations import KINDS, OPERATIONS, PAIRS, arguments, expected, function, loss, stack, train
+from jax_cudnn._core import extension
 from support import assert_close, implementations, kernels_in, lower_for_cuda
 
 
@@ -30,6 +31,15 @@ def run_python(code):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+@pytest.mark.extension
+def test_the_extension_has_exactly_the_targets_that_are_called():
+    calls = [(name, implementation) for name, implementation in PAIRS if implementation == "cudnn"] + [
+        ("lstm", "fused")
+    ]
+    programs = [lower_for_cuda(train(function(*call)), *arguments(call[0])) for call in calls]
+    assert set(re.findall(r"custom_call @(jax_cudnn_\w+)", "".join(programs))) == set(extension.load().targets())
 
 
 def test_import_loads_no_framework_and_no_backend():

@@ -105,7 +105,7 @@ def test_a_gpu_gets_our_kernels(fn, kernels):
 def test_cudnn_is_called_once_for_the_loss_and_its_gradient():
     gradient = jax.grad(lambda x, y: jc.ctc_loss(x, y, implementation="cudnn").sum())
     program = lower_for_cuda(gradient, *abstract(2, 50, 7, 9))
-    assert re.findall(r"custom_call @jax_cudnn_(\w+)", program) == ["ctc_loss_cudnn"]
+    assert re.findall(r"custom_call @jax_cudnn_(\w+)", program) == ["ctc_loss"]
 
 
 @implementations("fused")

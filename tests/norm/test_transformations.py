@@ -91,13 +91,13 @@ def test_the_default_lowers_to_our_kernels(across_channels, size, kernels, rng):
 
 
 @pytest.mark.extension
-@pytest.mark.parametrize(("across_channels", "target"), [(False, "cudnn_divisive"), (True, "cudnn_lrn")])
+@pytest.mark.parametrize(("across_channels", "target"), [(False, "divisive"), (True, "lrn")])
 @pytest.mark.parametrize("size", [4, 5])
 def test_cudnn_lowers_to_its_targets(across_channels, target, size, rng):
     run = partial(value_and_gradients, size=size, across_channels=across_channels, implementation="cudnn")
     text = lower_for_cuda(jax.vmap(run), *draw(rng, (2, 2, 6, 5, 7), "bfloat16"))
-    assert f"@jax_cudnn_{target}_fwd" in text
-    assert f"@jax_cudnn_{target}_bwd" in text
+    assert f"@jax_cudnn_{target}_forward" in text
+    assert f"@jax_cudnn_{target}_backward" in text
 
 
 @implementations(None, "xla", "cudnn", "fused")
