@@ -44,13 +44,8 @@ def _way(run: Pass, problem: Problem, gpu: cuda.Gpu, terms: int) -> Way:
     size = window_bytes(problem) + problem.y_bytes + problem.kernel_bytes
     cycles = 4900 + costs.overlapped(products, 0.00045 * size, per_term * terms)
     cycles += problem.channels_first * costs.moving(2 * problem.y_bytes)
-    return Way(
-        "products",
-        run,
-        cycles,
-        "windows",
-        costs.moving(1.5 * len(problem.axes) * (problem.x_bytes + window_bytes(problem))),
-    )
+    copying = costs.moving(1.5 * len(problem.axes) * (problem.x_bytes + window_bytes(problem)))
+    return Way("products", run, cycles, copy="windows", copying=copying)
 
 
 def forward(problem: Problem, x: Array, kernel: Array) -> Array:

@@ -1,14 +1,14 @@
 """Runs any pass in either layout with `kernels/gather.cuh`.
 
-| File             | Says                                                      |
-| ---------------- | --------------------------------------------------------- |
+| File             | Says                                                       |
+| ---------------- | ---------------------------------------------------------- |
 | `contraction.py` | What the pass is, as a matrix product over several indices |
-| `tiling.py`      | How a tiling divides it among blocks                      |
-| `patches.py`     | What a tile touches of each array                         |
-| `estimate.py`    | How long a tiling takes                                   |
-| `search.py`      | Which tiling is best                                      |
-| `banks.py`       | Where the patches lie in shared memory                    |
-| `launch.py`      | What the kernel is told                                   |
+| `tiling.py`      | How a tiling divides it among blocks                       |
+| `patches.py`     | What a tile touches of each array                          |
+| `estimate.py`    | How long a tiling takes                                    |
+| `search.py`      | Which tiling is best                                       |
+| `banks.py`       | Where the patches lie in shared memory                     |
+| `launch.py`      | What the kernel is told                                    |
 
 A pass reads the kernel as it is, or a copy that is *packed*: with the summed axis last, in multiples of 16 bytes.
 """

@@ -1,5 +1,11 @@
 """Plans `kernels/patches.cuh`: which lines of an array a tile touches, and where they lie in shared memory.
 
+A *line* is contiguous in the array, and a *stack* repeats lines along an axis. For 4 places, 3 taps and 2 channels:
+
+    channels first    c0 | x0 x1 x2 x3 x4 x5 |      a stack of 2 lines
+                      c1 | x0 x1 x2 x3 x4 x5 |
+    channels last     x0 | c0 c1 |  ...  x5 | c0 c1 |      a stack of 6
+
 A tile's extents may be arrays, to measure many tiles at once.
 """
 
