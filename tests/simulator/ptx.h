@@ -109,13 +109,19 @@ inline void Wgmma(float** sums, int columns, const u32* left, unsigned long righ
     Wgmma(reinterpret_cast<float**>(all), n, left, *static_cast<unsigned long*>(all[n / 2 + 4]), each, unpack); \
   }
 #define TYPES(n) WGMMA(n, k8, tf32, 1, Truncate) WGMMA(n, k16, f16, 2, cvt_f32_f16) WGMMA(n, k16, bf16, 2, cvt_f32_bf16)
-TYPES(16)
-TYPES(24)
-TYPES(32) TYPES(48) TYPES(64) TYPES(72) TYPES(96) TYPES(128) TYPES(192) TYPES(256)
+TYPES(16);
+TYPES(24);
+TYPES(32);
+TYPES(48);
+TYPES(64);
+TYPES(72);
+TYPES(96);
+TYPES(128);
+TYPES(192);
+TYPES(256);
 #undef TYPES
 #undef WGMMA
-    inline void wgmma_fence_sync_aligned() {
-}
+inline void wgmma_fence_sync_aligned() {}
 inline void wgmma_commit_group_sync_aligned() {}
 inline void wgmma_wait_group_sync_aligned(int) {}
 inline void fence_proxy_async_shared_cta() {}
