@@ -63,6 +63,13 @@ def _real_machine():
     gpu.obstacle()
 
 
+@pytest.fixture(scope="module")
+def unoptimized():
+    """Has XLA compile a whole file's programs quickly."""
+    with stand_in.quick_compiles():
+        yield
+
+
 @pytest.fixture
 def installed():
     with stand_in.all_installed():

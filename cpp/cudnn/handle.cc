@@ -36,11 +36,4 @@ ffi::Error CudnnHandle::Borrow(int device, CUstream stream) {
   return ffi::Error::Success();
 }
 
-ffi::Error Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory) {
-  *memory = bytes ? scratch.Allocate(bytes, 16).value_or(nullptr) : nullptr;
-  if (*memory || !bytes) return ffi::Error::Success();
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                    "jax_cudnn: out of memory for cuDNN's workspace of " + std::to_string(bytes) + " bytes");
-}
-
 }  // namespace jax_cudnn

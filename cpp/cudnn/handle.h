@@ -66,7 +66,4 @@ struct Descriptor : Owned<T, kDestroy> {
 
 using TensorDescriptor = Descriptor<cudnnTensorDescriptor_t, cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor>;
 
-// Takes `bytes` from XLA's allocator until the handler returns. A handler that does so cannot be captured in a graph.
-ffi::Error Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory);
-
 }  // namespace jax_cudnn

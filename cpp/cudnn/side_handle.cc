@@ -46,7 +46,11 @@ ffi::Error SideHandle::Borrow(int device, CUstream main) {
 }
 
 ffi::Error SideHandle::Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory) const {
-  RETURN_IF_ERROR(jax_cudnn::Allocate(scratch, bytes, memory));
+  *memory = bytes ? scratch.Allocate(bytes, 16).value_or(nullptr) : nullptr;
+  if (bytes && !*memory) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "jax_cudnn: out of memory for cuDNN's workspace of " + std::to_string(bytes) + " bytes");
+  }
   return Order(main_, stream());
 }
 

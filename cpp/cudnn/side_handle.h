@@ -20,7 +20,8 @@ class SideHandle {
   ~SideHandle();
 
   ffi::Error Borrow(int device, CUstream main);
-  // Also waits for the memory's last use on XLA's stream. `scratch` must outlive this object.
+  // Takes `bytes` from XLA's allocator until the handler returns, and waits for their last use on XLA's stream.
+  // `scratch` must outlive this object. A handler that does this cannot be captured in a graph.
   ffi::Error Allocate(ffi::ScratchAllocator& scratch, size_t bytes, void** memory) const;
   CUstream stream() const;
   operator cudnnHandle_t() const { return handle_; }

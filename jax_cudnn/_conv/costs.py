@@ -1,4 +1,4 @@
-"""What the estimates of all ways to run a pass share. They count cycles, and are fitted to 170 layers on an H200."""
+"""What the estimates of all ways to run a pass share. They count cycles, and are fitted to 169 layers on an H200."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar

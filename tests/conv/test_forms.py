@@ -16,7 +16,6 @@ from conv.oracle import data_grad_and_pullback
 from conv.problems import TOLERANCES, check, with_gradients
 from jax_cudnn._conv import forms, xla
 from support import assert_close, lower_for_cuda
-from support.stand_in import quick_compiles
 
 # The form of the result on a CPU; then window, strides, dilation, channels, features, groups and dtype.
 LAYERS = {
@@ -38,10 +37,7 @@ UNGROUPED = {name: layer for name, (_, *layer) in LAYERS.items() if layer[5] == 
 UNGROUPED |= {"gaps": ((3, 2), (2, 3), (3, 1), 2, 3, 1, "float64")}
 
 
-@pytest.fixture(autouse=True)
-def _quick():
-    with quick_compiles():
-        yield
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
 @pytest.fixture

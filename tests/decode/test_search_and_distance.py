@@ -15,13 +15,8 @@ from ctc import oracle as ctc_oracle
 from decode import oracle
 from decode.problems import check_random_problem, check_row, draw_model, load, rows_checked, search
 from jax_cudnn._decode.xla import Hash
-from support.stand_in import quick_compiles
 
-
-@pytest.fixture(scope="module", autouse=True)
-def machine():
-    with quick_compiles():
-        yield
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -13,7 +13,6 @@ from jax_cudnn._rnnt.problem import JointProblem
 from rnnt import oracle
 from rnnt.problems import check_random_problem, draw_joint, draw_logits, draw_targets, loss_and_gradients
 from support import assert_close, implementations
-from support.stand_in import quick_compiles
 
 zeros = partial(np.zeros, dtype=np.float32)
 LOGITS = {"logits": zeros((1, 2, 2, 3)), "labels": [[1]]}
@@ -21,10 +20,7 @@ JOINT = {"encoder": zeros((1, 2, 4)), "predictor": zeros((1, 2, 4)), "kernel": z
 JOINT |= {"labels": [[1]]}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def machine():
-    with quick_compiles():
-        yield
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
 @pytest.mark.parametrize("seed", range(3))

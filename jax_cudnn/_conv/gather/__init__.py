@@ -13,7 +13,7 @@
 A pass reads the kernel as it is, or a copy that is *packed*: with the summed axis last, in multiples of 16 bytes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax.numpy as jnp
@@ -35,9 +35,7 @@ def ways_of_data_grad(problem: Problem, gpu: cuda.Gpu) -> Iterator[Way]:
         kernel = _pack(problem, kernel, summed="k") if is_packed else kernel
         return launch.run(tiling, y, kernel).reshape(problem.x_shape(len(y)))
 
-    for is_packed in (False, True):
-        if found := _search(problem, contraction.data_grad(problem, is_packed), gpu):
-            yield Way("gather", partial(run, found.tiling, is_packed), found.cycles + is_packed * _packing(problem))
+    return _packed_or_not(contraction.data_grad, run, problem, gpu)
 
 
 def ways_of_forward(problem: Problem, gpu: cuda.Gpu) -> Iterator[Way]:
@@ -45,9 +43,7 @@ def ways_of_forward(problem: Problem, gpu: cuda.Gpu) -> Iterator[Way]:
         kernel = _pack(problem, kernel, summed="c") if is_packed else kernel
         return launch.run(tiling, x, kernel).reshape(problem.y_shape(len(x)))
 
-    for is_packed in (False, True):
-        if found := _search(problem, contraction.forward(problem, is_packed), gpu):
-            yield Way("gather", partial(run, found.tiling, is_packed), found.cycles + is_packed * _packing(problem))
+    return _packed_or_not(contraction.forward, run, problem, gpu)
 
 
 def ways_of_filter_grad(problem: Problem, gpu: cuda.Gpu) -> Iterator[Way]:
@@ -56,6 +52,19 @@ def ways_of_filter_grad(problem: Problem, gpu: cuda.Gpu) -> Iterator[Way]:
 
     if found := _search(problem, contraction.filter_grad(problem), gpu):
         yield Way("gather", partial(run, found.tiling), found.cycles)
+
+
+def _packed_or_not(
+    describe: Callable[[Problem, bool], contraction.Contraction],
+    run: Callable[..., Array],
+    problem: Problem,
+    gpu: cuda.Gpu,
+) -> Iterator[Way]:
+    """The ways of a pass that reads the kernel. `run` takes the tiling and `is_packed` before the pass's arguments."""
+    for is_packed in (False, True):
+        if found := _search(problem, describe(problem, is_packed), gpu):
+            packing = is_packed * costs.moving(2 * problem.kernel_bytes)
+            yield Way("gather", partial(run, found.tiling, is_packed), found.cycles + packing)
 
 
 def _search(problem: Problem, described: contraction.Contraction, gpu: cuda.Gpu) -> search.Found | None:
@@ -68,7 +77,3 @@ def _pack(problem: Problem, kernel: Array, summed: str) -> Array:
     kernel = jnp.moveaxis(kernel, (0, 1), (-1, -2)) if problem.channels_first else kernel
     kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:-1], problem.groups, -1), -3, -1 if summed == "c" else -2)
     return cuda.pad(kernel, {-1: cuda.round_up(kernel.shape[-1], problem.vector)})
-
-
-def _packing(problem: Problem) -> float:
-    return costs.moving(2 * problem.kernel_bytes)
