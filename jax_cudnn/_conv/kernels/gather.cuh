@@ -80,18 +80,27 @@ __device__ void MultiplySwizzled(float (&sums)[kDown][kSums], const GatherParams
   const int* right_terms = reinterpret_cast<const int*>(shared + p.offsets[kRight].terms);
   const uint64_t first = hopper::Describe(SharedAddress(shared) + right_at, p.patches[kRight].line_bytes);
   auto left_terms = left.Find(0);
-#pragma unroll 1
-  for (int term = 0; term < p.terms; term += kTerms) {
+  const auto add = [&](int term) {
     uint4 rows[kDown];
 #pragma unroll
     for (int i = 0; i < kDown; ++i) rows[i] = left.Load(left_patch, left_terms, i, kTerms);
     left_terms = left.Find(term + kTerms);
     const uint64_t columns = first + uint32_t(right_terms[term]) / 16;
-    hopper::Multiply(sums, [&] {
+    hopper::StartProducts<1>([&] {
 #pragma unroll
       for (int i = 0; i < kDown; ++i) hopper::Wgmma<T, true>(sums[i], 0, rows[i], columns);
     });
+  };
+  // One product runs while the next one's fragments are gathered. Written out twice, they have registers of their own.
+  hopper::PinSums(sums);
+#pragma unroll 1
+  for (int term = 0; term < p.terms; term += 2 * kTerms) {
+    add(term);
+    if (term + kTerms >= p.terms) break;
+    add(term + kTerms);
   }
+  hopper::AwaitProducts();
+  hopper::PinSums(sums);
 }
 
 // Empties the sums into the result's patch.
