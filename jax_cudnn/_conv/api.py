@@ -134,7 +134,9 @@ def conv_transpose(
     return _OPERATIONS[name](problem, x, kernel, implementation=implementation)
 
 
-def _check_arrays(name: str, role: str, data: Any, kernel: Any, groups: Any, channels_first: Any) -> tuple[Any, Any]:
+def _check_arrays(
+    name: str, role: str, data: ArrayLike, kernel: ArrayLike, groups: int, channels_first: bool
+) -> tuple[Array, Array]:
     data, kernel = checks.floats(name, role, data), checks.floats(name, "kernel", kernel)
     first = checks.static_bool(name, "channels_first", channels_first)
     if data.ndim not in (3, 4, 5):
@@ -161,7 +163,7 @@ def _check_arrays(name: str, role: str, data: Any, kernel: Any, groups: Any, cha
     return data, kernel
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
@@ -173,11 +175,11 @@ def _per_axis(name: str, option: str, value: Any, rank: int) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _ints(name: str, option: str, value: Any, rank: int, minimum: int) -> list[int]:
+def _ints(name: str, option: str, value: PerAxis, rank: int, minimum: int) -> list[int]:
     return [checks.static_int(name, option, entry, minimum) for entry in _per_axis(name, option, value, rank)]
 
 
-def _pairs(name: str, padding: Any, rank: int) -> list[tuple[int, ...] | None]:
+def _pairs(name: str, padding: Padding, rank: int) -> list[tuple[int, ...] | None]:
     """Each axis's `(low, high)`, or None for "SAME"."""
     if isinstance(padding, str):
         if padding.upper() not in ("SAME", "VALID"):
@@ -190,7 +192,7 @@ def _pairs(name: str, padding: Any, rank: int) -> list[tuple[int, ...] | None]:
 
 
 def _axes(
-    name: str, data: Any, kernel: Any, strides: Any, padding: Any, dilation: Any, channels_first: bool
+    name: str, data: Array, kernel: Array, strides: PerAxis, padding: Padding, dilation: PerAxis, channels_first: bool
 ) -> list[tuple[Axis, tuple[int, ...] | None]]:
     """Each axis, with its `size` and `low` yet to be set, and its padding."""
     rank = data.ndim - 2
@@ -204,7 +206,7 @@ def _pad_same(axis: Axis) -> Axis:
     return axis._replace(low=jax.core.max_dim(axis.low + axis.high, 0) // 2)
 
 
-def _check_input_size(index: int, axis: Axis, pair: tuple[int, ...] | None, input_size: Any) -> None:
+def _check_input_size(index: int, axis: Axis, pair: tuple[int, ...] | None, input_size: PerAxis) -> None:
     least = (axis.out - 1) * axis.stride + (axis.reach - sum(pair) if pair else 1)
     gives = jax.core.max_dim((axis.size - least) // axis.stride + axis.out, 0)
     if gives == axis.out:
@@ -221,7 +223,7 @@ def _check_input_size(index: int, axis: Axis, pair: tuple[int, ...] | None, inpu
     )
 
 
-def _precision(name: str, value: Any) -> lax.Precision:
+def _precision(name: str, value: lax.PrecisionLike) -> lax.Precision:
     """Convolutions know only three levels, where `jnp.dot` also takes pairs and algorithms."""
     value = checks.precision(name, value)
     if not numerics.allows_tf32(value):
@@ -232,7 +234,14 @@ def _precision(name: str, value: Any) -> lax.Precision:
 
 
 def _describe(
-    name: str, data: Any, kernel: Any, axes: list[Axis], groups: int, flip: Any, channels_first: bool, precision: Any
+    name: str,
+    data: Array,
+    kernel: Array,
+    axes: list[Axis],
+    groups: int,
+    flip: bool,
+    channels_first: bool,
+    precision: lax.PrecisionLike,
 ) -> Problem:
     return Problem(
         axes=tuple(axes),

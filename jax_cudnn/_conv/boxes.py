@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._conv import costs
@@ -26,7 +26,7 @@ class _Tiling(NamedTuple):
 
     places: int
     channels: int
-    box: tuple[int, ...]  # In rows of the batch, then cells along each axis.
+    box: tuple[int, ...]  # In rows of the batch, then periods along each axis.
     pairs: int  # Of tiles, in all.
 
 
@@ -90,10 +90,10 @@ def plan(given: Problem, gpu: cuda.Gpu, gaits: tuple[int, ...] = (1, 1, 1)) -> P
 
 
 def _tiling(problem: Problem, gaits: tuple[int, ...], places: int, channels: int) -> _Tiling:
-    cells = problem.batch, *map(_cells, problem.axes)
+    periods = problem.batch, *map(_periods, problem.axes)
 
     def pairs(box: tuple[int, ...]) -> int:
-        return ceil_div(math.prod(map(ceil_div, cells, box)), _CLUSTER)
+        return ceil_div(math.prod(map(ceil_div, periods, box)), _CLUSTER)
 
     box = min((box for box in _boxes(places) if max(map(operator.mul, box[1:], gaits)) <= _LONGEST_BOX), key=pairs)
     panels = ceil_div(problem.channels // problem.groups, channels)
@@ -118,18 +118,18 @@ def _cycles(tiling: _Tiling, clusters: int) -> int:
     return ceil_div(tiling.pairs, clusters) * (written + read)
 
 
-def _cells(axis: Axis) -> int:
+def _periods(axis: Axis) -> int:
     return ceil_div(axis.size, axis.stride)
 
 
-def _box_axis(axis: Axis, extent: int, gait: int) -> dict[str, Any]:
+def _box_axis(axis: Axis, extent: int, gait: int) -> dict[str, object]:
     taps = [{"w": 0, "offset": 0, "count": 0}] * _MOST_STRIDE  # By phase. Some may have none.
     for w in range(min(axis.tap_step, axis.window)):
-        cell, phase = divmod(w * axis.dilation - axis.low, axis.stride)
-        taps[phase] = {"w": w, "offset": -cell, "count": ceil_div(axis.window - w, axis.tap_step)}
+        period, phase = divmod(w * axis.dilation - axis.low, axis.stride)
+        taps[phase] = {"w": w, "offset": -period, "count": ceil_div(axis.window - w, axis.tap_step)}
     return {
         "phases": divisor(axis.stride),
-        "boxes": divisor(ceil_div(_cells(axis), extent)),
+        "boxes": divisor(ceil_div(_periods(axis), extent)),
         "extent": divisor(extent),
         "tap_step": axis.tap_step,
         "out_step": axis.out_step,

@@ -1,12 +1,13 @@
 """What the estimates of all ways to run a pass share. They count cycles, and are fitted to 169 layers on an H200."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._conv.layouts import Pass
 from jax_cudnn._conv.problem import Problem
 
+Numbers: TypeAlias = Any  # A number or truth value, or an array of them that stands for many tilings.
 Option = TypeVar("Option")
 _UNNOTICED_CYCLES = 900  # Half a microsecond.
 
@@ -51,12 +52,12 @@ def quickest(options: Sequence[Option], cycles: Callable[[Option], float]) -> Op
     return next(option for option in options if cycles(option) <= least + _UNNOTICED_CYCLES)
 
 
-def overlapped(*cycles: Any, power: int = 2) -> Any:
+def overlapped(*cycles: Numbers, power: int = 2) -> Numbers:
     """The longest of times that overlap, but not perfectly."""
     return sum((each * 1.0) ** power for each in cycles) ** (1 / power)
 
 
-def moving(size: Any) -> Any:
+def moving(size: Numbers) -> Numbers:
     """A kernel of XLA's that reads and writes so many bytes in all."""
     return 3500 + 0.0005 * size
 

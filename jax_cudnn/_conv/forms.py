@@ -1,7 +1,7 @@
 """The data gradient in plain JAX, in several forms that differ only in speed. `xla.py` chooses among them.
 
-A *cell* is one stride of `x` on every axis, and a *phase* is a place in a cell. Tap `w` joins `dy[o]` to phase
-`w*dilation % stride` of cell `o + w*dilation // stride`. So work on cells never meets the stride's zeros:
+A *period* is one stride of `x` on every axis, and a *phase* is a place in a period. Tap `w` joins `dy[o]` to phase
+`w*dilation % stride` of period `o + w*dilation // stride`. So work on periods never meets the stride's zeros:
 
     x       | 0 1 | 2 3 | 4 5 | 6 7 |      stride 2, window 4
     dy[0]   | a b | c d |
@@ -25,6 +25,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cudnn._conv.problem import Axis, Problem
 from jax_cudnn._core import numerics
 
+_Piece = tuple[Any, Array, Any]  # A step of a loop over the window: its start, its weights, and `_is_real` or None.
 AddAt = Callable[[Array, Array, Sequence[Array]], Array]  # (total, update, start) -> total
 
 
@@ -64,39 +65,41 @@ def zero_padded(problem: Problem, dy: Array, kernel: Array) -> Array:
     return dilated(dataclasses.replace(problem, axes=axes), lax.optimization_barrier(spread), kernel)
 
 
-def covers_cells(problem: Problem) -> bool:
-    """Whether the window covers whole cells, but for its last on each axis."""
+def covers_periods(problem: Problem) -> bool:
+    """Whether the window covers whole periods, but for its last on each axis."""
     return all(axis.stride == 1 or (axis.dilation == 1 and axis.window >= axis.stride) for axis in problem.axes)
 
 
-def fills_cells(problem: Problem) -> bool:
+def fills_periods(problem: Problem) -> bool:
     """Whether it covers the last ones too."""
-    return covers_cells(problem) and all(axis.window % axis.stride == 0 for axis in problem.axes)
+    return covers_periods(problem) and all(axis.window % axis.stride == 0 for axis in problem.axes)
 
 
 def subpixel(problem: Problem, dy: Array, kernel: Array) -> Array:
-    """For one group that `fills_cells`: a convolution of stride 1, from `dy` to cells whose phases are channels."""
-    axes = tuple(Axis(_cells(axis), axis.out, axis.taps, 1, axis.dilation, 0) for axis in problem.axes)
-    over_cells = dataclasses.replace(problem, axes=axes, channels=problem.columns)
-    kernel = _by_cell(problem, kernel).reshape(*over_cells.window, problem.columns, problem.features)
-    return _from_cells(problem, swapped(over_cells, dy, kernel))
+    """For one group that `fills_periods`: a convolution of stride 1, from `dy` to periods whose phases are channels."""
+    axes = tuple(Axis(_periods(axis), axis.out, axis.taps, 1, axis.dilation, 0) for axis in problem.axes)
+    over_periods = dataclasses.replace(problem, axes=axes, channels=problem.columns)
+    kernel = _by_period(problem, kernel).reshape(*over_periods.window, problem.columns, problem.features)
+    return _from_periods(problem, swapped(over_periods, dy, kernel))
 
 
 def gathered(problem: Problem, dy: Array, kernel: Array) -> Array:
-    """For a depthwise layer that `covers_cells`, and few: one sum, written out, which XLA computes in a single pass."""
+    """For a depthwise layer that `covers_periods`, and few: one sum, written out, which XLA computes in one pass."""
     axes, wide = problem.axes, numerics.accumulator(dy.dtype)
-    margins = [_cells(axis) - axis.out for axis in axes]
+    margins = [_periods(axis) - axis.out for axis in axes]
     padded = pad(dy, [(margin, margin) for margin in margins])
-    # All factors broadcast to [N, cells, stride, cells, stride, ..., C].
+    # All factors broadcast to [N, periods, stride, periods, stride, ..., C].
     phases = 1, *(n for axis in axes for n in (1, axis.stride)), -1
 
     def term(offset: np.ndarray, weight: Array, is_real: np.ndarray) -> Array:
-        places = (slice(first, first + _cells(axis)) for first, axis in zip((margins - offset).tolist(), axes))
+        places = (slice(first, first + _periods(axis)) for first, axis in zip((margins - offset).tolist(), axes))
         shifted = lax.expand_dims(padded[:, *places], range(2, 2 * len(axes) + 1, 2))
         product = shifted.astype(wide) * weight.reshape(phases).astype(wide)
         return product if is_real.all() else jnp.where(is_real.reshape(phases), product, 0)
 
-    total = functools.reduce(jnp.add, map(term, _cell_offsets(problem), _by_cell(problem, kernel), _is_real(problem)))
+    total = functools.reduce(
+        jnp.add, map(term, _period_offsets(problem), _by_period(problem, kernel), _is_real(problem))
+    )
     return _from_phases(problem, total.astype(dy.dtype))
 
 
@@ -110,11 +113,11 @@ def add_padded(total: Array, update: Array, start: Sequence[Array]) -> Array:
 
 
 def overlap_add(problem: Problem, dy: Array, kernel: Array, add: AddAt = add_in_place) -> Array:
-    """A loop over the window that multiplies `dy` by one cell of the kernel, or one tap, and adds that in its place."""
+    """A loop over the window that multiplies `dy` by a period of the kernel, or a tap, and adds that in its place."""
     offsets, phases, pieces, is_real = _pieces(problem, kernel)
     starts = np.column_stack([0 * phases, offsets, phases, 0 * phases]).astype(np.int32)
 
-    def step(total: Array, now: tuple[Any, Array, Any]) -> tuple[Array, None]:
+    def step(total: Array, now: _Piece) -> tuple[Array, None]:
         start, piece, is_real = now
         product = _product(problem, dy, piece)
         if is_real is not None:
@@ -123,14 +126,14 @@ def overlap_add(problem: Problem, dy: Array, kernel: Array, add: AddAt = add_in_
 
     first = _product(problem, dy, pieces[0])
     if first.shape[-2] == problem.phases and len(starts) == 1:
-        return _from_cells(problem, first.astype(dy.dtype))
-    room = [(0, 0), *((0, _cells(axis) - axis.out) for axis in problem.axes), (0, problem.phases - first.shape[-2])]
+        return _from_periods(problem, first.astype(dy.dtype))
+    room = [(0, 0), *((0, _periods(axis) - axis.out) for axis in problem.axes), (0, problem.phases - first.shape[-2])]
     total, _ = lax.scan(step, jnp.pad(jnp.zeros_like(first), [*room, (0, 0)]), (starts, pieces, is_real))
-    return _from_cells(problem, total.astype(dy.dtype))
+    return _from_periods(problem, total.astype(dy.dtype))
 
 
 def by_example(problem: Problem, dy: Array, kernel: Array) -> Array:
-    """`overlap_add` an example at a time, so that its cells are still in the cache when they are laid out."""
+    """`overlap_add` an example at a time, so that its periods are still in the cache when they are laid out."""
     return lax.map(lambda example: overlap_add(problem, example[None], kernel)[0], dy)
 
 
@@ -141,7 +144,7 @@ def channels_first(problem: Problem, dy: Array, kernel: Array) -> Array:
     starts = np.column_stack([phases, 0 * phases, offsets]).astype(np.int32)
 
     def example(dy: Array) -> Array:
-        def step(total: Array, now: tuple[Any, Array, Any]) -> tuple[Array, None]:
+        def step(total: Array, now: _Piece) -> tuple[Array, None]:
             start, piece, is_real = now
             product = jnp.matmul(piece.reshape(-1, problem.features), dy, precision=problem.precision)
             product = product.reshape(-1, problem.channels, *problem.out)
@@ -149,20 +152,20 @@ def channels_first(problem: Problem, dy: Array, kernel: Array) -> Array:
                 product = jnp.where(lax.expand_dims(is_real, range(1, product.ndim)), product, 0)
             return add_padded(total, product, list(start)), None
 
-        zeros = jnp.zeros((problem.phases, problem.channels, *map(_cells, problem.axes)), wide)
+        zeros = jnp.zeros((problem.phases, problem.channels, *map(_periods, problem.axes)), wide)
         total, _ = lax.scan(step, zeros, (starts, pieces, is_real))
         # The channels stand for a batch of examples with one each.
-        return _from_cells(dataclasses.replace(problem, channels=1), jnp.moveaxis(total, 0, -1))[..., 0]
+        return _from_periods(dataclasses.replace(problem, channels=1), jnp.moveaxis(total, 0, -1))[..., 0]
 
     return lax.map(example, lax.collapse(dy.astype(wide), 2)).astype(dy.dtype)
 
 
 def _pieces(problem: Problem, kernel: Array) -> tuple[np.ndarray, np.ndarray, Array, np.ndarray | None]:
-    """Cuts the kernel into cells or taps. Returns their offsets in cells, first phases, weights and `_is_real`."""
+    """Cuts the kernel into periods or taps. Returns their offsets in periods, first phases, weights and `_is_real`."""
     is_real = None
-    if _goes_by_cell(problem):
-        offsets, pieces = _cell_offsets(problem), _by_cell(problem, kernel)
-        phases, is_real = np.zeros(len(offsets), int), None if fills_cells(problem) else _is_real(problem)
+    if _goes_by_period(problem):
+        offsets, pieces = _period_offsets(problem), _by_period(problem, kernel)
+        phases, is_real = np.zeros(len(offsets), int), None if fills_periods(problem) else _is_real(problem)
     else:
         strides = [axis.stride for axis in problem.axes]
         offsets, places = np.divmod(_grid(problem.window) * [axis.dilation for axis in problem.axes], strides)
@@ -170,10 +173,10 @@ def _pieces(problem: Problem, kernel: Array) -> tuple[np.ndarray, np.ndarray, Ar
     return offsets, phases, pieces, is_real
 
 
-def _goes_by_cell(problem: Problem) -> bool:
-    """Cells make fewer and wider products than taps. To fill them with zeros pays only where a tap's are narrow."""
+def _goes_by_period(problem: Problem) -> bool:
+    """Periods make fewer and wider products than taps. To fill them with zeros pays only where a tap's are narrow."""
     is_narrow = problem.channels < (8 if problem.channels_first else 64) * problem.groups
-    return not problem.is_depthwise and (fills_cells(problem) or (is_narrow and covers_cells(problem)))
+    return not problem.is_depthwise and (fills_periods(problem) or (is_narrow and covers_periods(problem)))
 
 
 def _product(problem: Problem, dy: Array, piece: Array) -> Array:
@@ -190,7 +193,7 @@ def _product(problem: Problem, dy: Array, piece: Array) -> Array:
     return _reshape(product, *dy.shape[:-1], len(piece), problem.channels)
 
 
-def _cells(axis: Axis) -> int:
+def _periods(axis: Axis) -> int:
     """How many the windows reach, before the padding is cropped."""
     return axis.out + (axis.reach - 1) // axis.stride
 
@@ -200,13 +203,13 @@ def _grid(shape: Sequence[int]) -> np.ndarray:
     return np.indices(shape).reshape(len(shape), -1).T
 
 
-def _cell_offsets(problem: Problem) -> np.ndarray:
-    """Where each piece of `_by_cell` lies from the window's first cell."""
+def _period_offsets(problem: Problem) -> np.ndarray:
+    """Where each piece of `_by_period` lies from the window's first period."""
     return _grid([axis.taps for axis in problem.axes]) * [axis.step for axis in problem.axes]
 
 
-def _by_cell(problem: Problem, kernel: Array) -> Array:
-    """The kernel as `[the window's cells, phases, C/groups, K]`, with zeros to fill the last cell on each axis."""
+def _by_period(problem: Problem, kernel: Array) -> Array:
+    """The kernel as `[the window's periods, phases, C/groups, K]`, with zeros to fill the last period on each axis."""
     rank, channels = len(problem.axes), kernel.shape[-2:]
     kernel = jnp.pad(kernel, [*((0, -axis.window % axis.stride) for axis in problem.axes), (0, 0), (0, 0)])
     kernel = kernel.reshape(*(n for axis in problem.axes for n in (axis.taps, axis.stride)), *channels)
@@ -214,22 +217,22 @@ def _by_cell(problem: Problem, kernel: Array) -> Array:
 
 
 def _is_real(problem: Problem) -> np.ndarray:
-    """False for the zeros of `_by_cell`. Their products are dropped, or a NaN would reach beyond its window."""
+    """False for the zeros of `_by_period`. Their products are dropped, or a NaN would reach beyond its window."""
     strides = [axis.stride for axis in problem.axes]
     taps = _grid([axis.taps for axis in problem.axes])[:, None] * strides + _grid(strides)
     return (taps < problem.window).all(-1)
 
 
-def _from_cells(problem: Problem, x: Array) -> Array:
-    """Lays `[N, *cells, phases, C]` out as the result. The last two axes may be merged."""
+def _from_periods(problem: Problem, x: Array) -> Array:
+    """Lays `[N, *periods, phases, C]` out as the result. The last two axes may be merged."""
     rank = len(problem.axes)
     x = _reshape(x, *x.shape[: 1 + rank], *(axis.stride for axis in problem.axes), problem.channels)
     return _from_phases(problem, jnp.moveaxis(x, range(1, 1 + rank), range(1, 2 * rank, 2)))
 
 
 def _from_phases(problem: Problem, x: Array) -> Array:
-    """Lays `[N, cells, stride, cells, stride, ..., C]` out as the result."""
-    sizes = [_cells(axis) * axis.stride for axis in problem.axes]
+    """Lays `[N, periods, stride, periods, stride, ..., C]` out as the result."""
+    sizes = [_periods(axis) * axis.stride for axis in problem.axes]
     margins = [(-axis.low, axis.low + axis.size - size) for axis, size in zip(problem.axes, sizes)]
     return pad(_reshape(x, x.shape[0], *sizes, problem.channels), margins)
 

@@ -1,4 +1,4 @@
-"""Plans `kernels/phases.cuh`, whose header explains cells, strips and columns."""
+"""Plans `kernels/phases.cuh`, whose header explains periods, strips and columns."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from jax_cudnn._cuda import ceil_div
 _WARPS_DOWN = 4  # Sets of strips to a block.
 _MOST_THREADS = 32 * _WARPS_DOWN * 2
 _STRIPS = 8  # To a warp.
-_CELLS = 8  # To a strip.
+_PERIODS = 8  # To a strip.
 _CHUNK_BYTES = 64  # Of each source, in a stage.
 _MOST_TAPS = 4  # Along one axis of a box.
 _MOST_STAGES = 4
@@ -20,8 +20,8 @@ _MOST_KERNEL_ROWS = 3 * 3 * 64  # In a stage: its taps times its columns.
 _POINTER_BYTES = 8
 
 
-class _CellAxis(NamedTuple):
-    """`CellAxis`, in the kernel."""
+class _PeriodAxis(NamedTuple):
+    """`PeriodAxis`, in the kernel."""
 
     taps: int
     box: int
@@ -46,11 +46,11 @@ def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
     z, y, x = problem.axes
     box_width = _box(x, _MOST_KERNEL_ROWS // columns)
     box_height = _box(y, _MOST_KERNEL_ROWS // columns // box_width)
-    extents = _cells(z), ceil_div(_cells(y), y.step) + box_height - 1, ceil_div(_cells(x), _CELLS * x.step)
+    extents = _periods(z), ceil_div(_periods(y), y.step) + box_height - 1, ceil_div(_periods(x), _PERIODS * x.step)
     all_strips = problem.batch * math.prod(extents) * y.step * x.step
     panels = ceil_div(problem.columns, columns)
 
-    width = (_CELLS + box_width - 1) | 1  # Odd, against bank conflicts.
+    width = (_PERIODS + box_width - 1) | 1  # Odd, against bank conflicts.
     places = (strips + box_height - 1) * width
     sources = places + box_height * box_width * columns
     stage_bytes, list_bytes = sources * _CHUNK_BYTES, sources * _POINTER_BYTES
@@ -59,7 +59,7 @@ def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
     stages = max(1, min(room // stage_bytes, chunks, _MOST_STAGES))
 
     layout = {
-        "axes": list(map(_cell_axis, problem.axes, (1, box_height, box_width), extents)),
+        "axes": list(map(_period_axis, problem.axes, (1, box_height, box_width), extents)),
         "panels": divisor(panels),
         "groups": divisor(problem.groups),
         "channels": divisor(problem.channels // problem.groups),
@@ -72,7 +72,7 @@ def plan(given: Problem, gpu: cuda.Gpu) -> Plan:
         "stages": stages,
         "vectors": _run_of_columns(problem) % (2 * tiles) == 0,
     }
-    sizes = tiles, _MOST_THREADS, _STRIPS, _CELLS, _CHUNK_BYTES, _MOST_TAPS, _MOST_STAGES
+    sizes = tiles, _MOST_THREADS, _STRIPS, _PERIODS, _CHUNK_BYTES, _MOST_TAPS, _MOST_STAGES
     kernel = f"conv::PhasesKernel<{cuda.ctype(problem.dtype)}, {', '.join(map(str, sizes))}>"
     blocks = ceil_div(all_strips, strips) * problem.groups * panels
     grid = cuda.Grid(blocks, 32 * _WARPS_DOWN * warps_across, stages * stage_bytes + list_bytes)
@@ -89,13 +89,13 @@ def _box(axis: Axis, most: int) -> int:
     return ceil_div(axis.taps, ceil_div(axis.taps, min(most, _MOST_TAPS)))
 
 
-def _cells(axis: Axis) -> int:
+def _periods(axis: Axis) -> int:
     """How many cover `dx`. The first starts `low % stride` places before it."""
     return ceil_div(axis.size + axis.low % axis.stride, axis.stride)
 
 
-def _cell_axis(axis: Axis, box: int, extent: int) -> _CellAxis:
-    return _CellAxis(
+def _period_axis(axis: Axis, box: int, extent: int) -> _PeriodAxis:
+    return _PeriodAxis(
         taps=axis.taps,
         box=box,
         first=axis.low // axis.stride - (axis.taps - 1) * axis.step,

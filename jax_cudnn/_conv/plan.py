@@ -1,7 +1,7 @@
 """What the plans of `boxes`, `phases` and `direct` share. Those kernels read channels last."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -36,7 +36,7 @@ class Plan:
     header: str
     kernel: str
     grid: cuda.Grid
-    layout: dict[str, Any]
+    layout: dict[str, object]
     cycles: float
     views: dict[str, View] = dataclasses.field(default_factory=dict)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -14,6 +13,7 @@ from jax_cudnn._conv.layouts import DATA_GRAD, FILTER_GRAD, FORWARD, Pass, Signa
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core.kernel import MULTILINEAR, Kernel, Results
 from jax_cudnn._core.sharding import Axes
+from jax_cudnn._core.types import Tree
 
 Declines = Callable[[Problem], str | None]
 MOST_ROWS = 2**30 - 1  # In one launch.
@@ -53,17 +53,17 @@ class Passes:
     def data_grad(self, problem: Problem, dy: Array, kernel: Array) -> Array:
         return self._data_grad(problem, kernel, dy).rows
 
-    def _transpose_data_grad(self, problem: Problem, kernel: Any, y: Any, x: Results, axes: Axes) -> Any:
+    def _transpose_data_grad(self, problem: Problem, kernel: Tree, y: Tree, x: Results, axes: Axes) -> Tree:
         if ad.is_undefined_primal(y):
             return None, self._forward(problem, kernel, x.rows, axes).rows
         return self._filter_grad(problem, None, (x.rows, y), axes).sums, None
 
-    def _transpose_forward(self, problem: Problem, kernel: Any, x: Any, y: Results, axes: Axes) -> Any:
+    def _transpose_forward(self, problem: Problem, kernel: Tree, x: Tree, y: Results, axes: Axes) -> Tree:
         if ad.is_undefined_primal(x):
             return None, self._data_grad(problem, kernel, y.rows, axes).rows
         return self._filter_grad(problem, None, (x, y.rows), axes).sums, None
 
-    def _transpose_filter_grad(self, problem: Problem, _: None, rows: Any, kernel: Results, axes: Axes) -> Any:
+    def _transpose_filter_grad(self, problem: Problem, _: None, rows: Tree, kernel: Results, axes: Axes) -> Tree:
         x, y = rows
         if ad.is_undefined_primal(x):
             return None, (self._data_grad(problem, kernel.sums, y, axes).rows, None)

@@ -32,7 +32,7 @@ class Axis(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The spacing of the places of `y` that one cell, `stride` places of `x`, is joined to."""
+        """The spacing of the places of `y` that one period, `stride` places of `x`, is joined to."""
         return 1 if self.dilation % self.stride else self.dilation // self.stride
 
     @property
@@ -95,7 +95,7 @@ class Problem(BaseProblem):
 
     @property
     def columns(self) -> int:
-        """The elements of `x` in one cell and group."""
+        """The elements of `x` in one period and group."""
         return self.phases * self.channels // self.groups
 
     @property

@@ -66,8 +66,8 @@ def _windows(problem: Problem, x: Array) -> Array:
     x = jnp.moveaxis(x, 1, -1) if problem.channels_first else x
     x = forms.pad(x, [(a.low, (a.out + a.taps - 1) * a.stride - a.size - a.low) for a in problem.axes])
     for at, axis in zip(range(1, 2 * rank, 2), problem.axes):
-        cells = x.reshape(*x.shape[:at], -1, axis.stride, *x.shape[at + 1 :])
-        taps = [lax.slice_in_dim(cells, tap, tap + axis.out, axis=at) for tap in range(axis.taps)]
+        periods = x.reshape(*x.shape[:at], -1, axis.stride, *x.shape[at + 1 :])
+        taps = [lax.slice_in_dim(periods, tap, tap + axis.out, axis=at) for tap in range(axis.taps)]
         x = lax.slice_in_dim(lax.concatenate(taps, at + 1), 0, axis.window, axis=at + 1)
     x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(1, rank + 1))  # [N, *out, *window, C]
     x = jnp.moveaxis(x, -1, rank + 1) if problem.channels_first else x

@@ -7,7 +7,7 @@ kernel. There the result and each gradient get the form that suits them. No form
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jax_cudnn._conv.problem import Problem
 from jax_cudnn._core import numerics
 
 Form = Callable[[Problem, Array, Array], Array]
-_MOST_GATHERED_CELLS = 49
+_MOST_GATHERED_PERIODS = 49
 _LEAST_PLACES_OF_EXAMPLE = 256  # Of `y`. Fewer do not repay a pass over the kernel for each example.
 
 
@@ -73,9 +73,9 @@ def _has_one_cpu_alone() -> bool:
 
 
 def _is_product_and_shuffle(problem: Problem) -> bool:
-    """Whether the window is one cell, whose phases lie apart in the result."""
-    is_cell = all(axis.window == axis.reach == axis.stride for axis in problem.axes)
-    return is_cell and problem.phases > problem.axes[-1].stride
+    """Whether the window is one period, whose phases lie apart in the result."""
+    is_period = all(axis.window == axis.reach == axis.stride for axis in problem.axes)
+    return is_period and problem.phases > problem.axes[-1].stride
 
 
 def choose_for_cpu(problem: Problem) -> Choice:
@@ -88,17 +88,17 @@ def _has_fast_convolution(problem: Problem) -> bool:
 
 
 def _form_of_result(problem: Problem) -> Form:
-    cells = math.prod(axis.taps for axis in problem.axes)
-    if problem.is_depthwise and forms.covers_cells(problem) and cells <= _MOST_GATHERED_CELLS:
+    periods = math.prod(axis.taps for axis in problem.axes)
+    if problem.is_depthwise and forms.covers_periods(problem) and periods <= _MOST_GATHERED_PERIODS:
         return forms.gathered
-    if problem.groups > 1 or cells == 1:
+    if problem.groups > 1 or periods == 1:
         return forms.overlap_add
-    suits_cells = forms.fills_cells(problem) and problem.columns > 16
-    if _has_fast_convolution(problem) and problem.phases <= (1 if suits_cells else 4):
+    suits_periods = forms.fills_periods(problem) and problem.columns > 16
+    if _has_fast_convolution(problem) and problem.phases <= (1 if suits_periods else 4):
         return forms.swapped
     # Each step of the loop makes a pass over the result, which a long sum over features hides.
     has_long_sums = problem.features >= (256 if _has_fast_convolution(problem) else problem.columns)
-    return forms.overlap_add if has_long_sums or not forms.fills_cells(problem) else forms.subpixel
+    return forms.overlap_add if has_long_sums or not forms.fills_periods(problem) else forms.subpixel
 
 
 def _transposable(problem: Problem, dy: Array, kernel: Array) -> Array:
@@ -114,7 +114,7 @@ def run(choice: Choice, problem: Problem, dy: Array, kernel: Array) -> Array:
 
 @partial(run.defjvp, symbolic_zeros=True)
 def _product_rule(
-    choice: Choice, problem: Problem, primals: tuple[Array, Array], tangents: tuple[Any, Any]
+    choice: Choice, problem: Problem, primals: tuple[Array, Array], tangents: tuple[Array | SymbolicZero, ...]
 ) -> tuple[Array, Array]:
     (dy, kernel), (d_dy, d_kernel), terms = primals, tangents, []
     if not isinstance(d_dy, SymbolicZero):

@@ -28,7 +28,7 @@ LAYERS = {
     "depthwise_long": (forms.overlap_add, (101,), (2,), (1,), 2, 2, 2, "float32"),
     "one_product": (forms.overlap_add, (2, 2, 2), (2, 2, 2), (1, 1, 1), 3, 4, 1, "float64"),
     "inverse_stft": (forms.overlap_add, (1024,), (256,), (1,), 1, 258, 1, "float32"),
-    "undivided_by_cell": (forms.overlap_add, (3, 5, 3), (2, 3, 1), (1, 1, 2), 4, 6, 2, "float32"),
+    "undivided_by_period": (forms.overlap_add, (3, 5, 3), (2, 3, 1), (1, 1, 2), 4, 6, 2, "float32"),
     "undivided_by_tap": (forms.overlap_add, (7,), (5,), (1,), 64, 3, 1, "float16"),
     "gaps": (forms.overlap_add, (3, 2), (2, 3), (3, 1), 6, 9, 3, "float32"),
 }

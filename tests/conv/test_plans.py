@@ -48,9 +48,9 @@ def check_direct(plan):
 
 def check_phases(plan):
     problem, layout, strips = plan.problem, plan.layout, plan.problem.batch
-    for axis, cells, length in zip(problem.axes, layout["axes"], (None, 1, 8)):
-        extent, step = int(cells.extent.value), int(cells.step.value)
-        assert extent * (length * step if length else 1) * axis.stride >= cells.crop + axis.size
+    for axis, periods, length in zip(problem.axes, layout["axes"], (None, 1, 8)):
+        extent, step = int(periods.extent.value), int(periods.step.value)
+        assert extent * (length * step if length else 1) * axis.stride >= periods.crop + axis.size
         strips *= extent * (step if length else 1)
     panels, columns = int(layout["panels"].value), 16 * int(plan.kernel.split(", ")[1]) * layout["warps_across"]
     assert panels * columns >= problem.columns

@@ -2,11 +2,11 @@
 
 | Pass        | Left | Right  | Result | Rows          | Columns         | Terms         |
 | ----------- | ---- | ------ | ------ | ------------- | --------------- | ------------- |
-| data grad   | y    | kernel | x      | batch, cell   | phase, channel  | tap, feature  |
+| data grad   | y    | kernel | x      | batch, period | phase, channel  | tap, feature  |
 | forward     | x    | kernel | y      | batch, place  | feature         | tap, channel  |
 | filter grad | x    | y      | kernel | tap, channel  | feature         | batch, place  |
 
-Every coordinate of every array is linear in those indices. `forms.py` explains cells and phases, and
+Every coordinate of every array is linear in those indices. `forms.py` explains periods and phases, and
 `__init__.py` what a packed kernel is.
 """
 
@@ -102,11 +102,11 @@ def data_grad(problem: Problem, is_packed: bool) -> Contraction:
     x, y, window = [], [], []
     for a, axis in enumerate(_axes(problem)):
         first, crop = divmod(axis.low, axis.stride)
-        cell = Index(f"cell{a}", Role.ROW, ceil_div(axis.size + crop, axis.stride))
+        period = Index(f"period{a}", Role.ROW, ceil_div(axis.size + crop, axis.stride))
         phase = Index(f"phase{a}", Role.COLUMN, axis.stride, is_exact=True)
         tap = Index(f"tap{a}", Role.TERM, axis.taps, is_exact=True)
-        x.append(_along(axis.size, -crop, (phase, 1), (cell, axis.stride)))
-        y.append(_along(axis.out, first, (cell, 1), (tap, -axis.step)))
+        x.append(_along(axis.size, -crop, (phase, 1), (period, axis.stride)))
+        y.append(_along(axis.out, first, (period, 1), (tap, -axis.step)))
         size, step = (axis.reach, axis.step * axis.stride) if axis.stride > 1 else (axis.window, 1)
         window.append(_along(size, 0, (phase, 1), (tap, step)))
     arrays = _views(problem, is_packed, x, y, window, batch=Role.ROW, channel=Role.COLUMN, feature=Role.TERM)

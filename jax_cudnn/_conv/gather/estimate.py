@@ -1,10 +1,11 @@
 """Estimates a tiling's cycles. The constants are fitted to 20,000 timings of tilings on an H200, within about 12%."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_cudnn._conv import costs
+from jax_cudnn._conv.costs import Numbers
 from jax_cudnn._conv.gather.contraction import Role, elements_of
 from jax_cudnn._conv.gather.patches import PIECE_BYTES, Patch
 from jax_cudnn._conv.gather.tiling import FRAGMENT_BYTES, MOST_THREADS, Tiling
@@ -14,11 +15,11 @@ from jax_cudnn._cuda import ceil_div
 class _Cost(NamedTuple):
     """In cycles. The blocks on a multiprocessor add up their work, and wait for their latencies side by side."""
 
-    work: Any
-    latency: Any
+    work: Numbers
+    latency: Numbers
 
 
-def cycles(tiling: Tiling) -> Any:
+def cycles(tiling: Tiling) -> Numbers:
     gpu, block, step, end = tiling.gpu, tiling.block, _step(tiling), _storing(tiling)
     work = tiling.rounds * (tiling.steps_per_part * step.work + end.work)
     latency = 3000 + tiling.rounds * (tiling.steps_per_part * step.latency + end.latency)
@@ -57,7 +58,7 @@ def _step(tiling: Tiling) -> _Cost:
 
 
 def _storing(tiling: Tiling) -> _Cost:
-    block, result = tiling.block, tiling.patches[2]
+    block, result = tiling.block, tiling.patches.result
     stores = result.pieces * tiling.widening + result.has_parts * result.lines * PIECE_BYTES / result.itemsize
     fragments = block.down * block.across
     return _Cost(
@@ -66,20 +67,20 @@ def _storing(tiling: Tiling) -> _Cost:
     )
 
 
-def _runs(patch: Patch) -> Any:
+def _runs(patch: Patch) -> Numbers:
     """Its lines, unless they follow each other in memory. Those that waste half a sector count eight times."""
     is_by_group = any(index.role == Role.GROUP for axis in patch.view[-2:] for index, _ in axis.steps)
     is_apart = is_by_group | (patch.line_bytes < patch.view[-1].size * patch.itemsize)
     return patch.lines * is_apart * np.where(patch.pieces_per_line > 1, 1, 8)
 
 
-def _turns(patch: Patch, threads: Any) -> Any:
+def _turns(patch: Patch, threads: Numbers) -> Numbers:
     """Of a thread's loop that copies it. Those of a ragged patch take twice as long."""
     lines = ceil_div(patch.lines, patch.lines_at_once(threads))
     return lines * ceil_div(patch.pieces_per_line, threads) * (1 + patch.is_ragged)
 
 
-def _loading(patch: Patch) -> Any:
+def _loading(patch: Patch) -> Numbers:
     """The cycles of shared memory for a fragment, as `banks.py` is likely to find them."""
     steps = patch.view[-1].steps
     roles = {index.role for index, _ in steps}

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     grid: cuda.Grid
     result: cuda.Output  # With a leading axis of parts.
     tables: np.ndarray
-    params: dict[str, Any]  # After the arrays and the tables.
+    params: dict[str, object]  # After the arrays and the tables.
 
 
 def run(tiling: Tiling, left: Array, right: Array) -> Array:
@@ -101,7 +101,7 @@ def _divide_memory(
     return fields, max(stages_end, result_at + result.size + 4 * tiling.block.threads)
 
 
-def _cuts(tiling: Tiling, placed: Sequence[Placed]) -> dict[str, Any]:
+def _cuts(tiling: Tiling, placed: Sequence[Placed]) -> dict[str, object]:
     cut = [index for index in tiling.contraction.indices if tiling.tile[index] < index.size]
     unused = [Index("", Role.GROUP, 1)] * (_MOST_INDICES - len(cut))
     count = lambda index: divisor(ceil_div(index.size, tiling.tile.get(index, 1)))

@@ -13,10 +13,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jax_cudnn._conv.costs import Numbers
 from jax_cudnn._conv.gather.contraction import Index, Role, View
 from jax_cudnn._conv.plan import divisor
 from jax_cudnn._cuda import ceil_div, round_up
@@ -25,7 +26,7 @@ PIECE_BYTES = 16
 _OUTER_AXES = 5
 _WIDEST_GAP_BYTES = 32  # In a factor's line. Past that, two lines are cheaper.
 
-Tile = Mapping[Index, Any]  # Each index's extent, or a value of each within the tile.
+Tile = Mapping[Index, Numbers]  # Each index's extent, or a value of each within the tile.
 
 
 class Stack(NamedTuple):
@@ -34,8 +35,8 @@ class Stack(NamedTuple):
     role: Role
     axis: int
     step: int
-    height: Any
-    level: Callable[[Tile], Any]  # Of the element at these values of the indices.
+    height: Numbers
+    level: Callable[[Tile], Numbers]  # Of the element at these values of the indices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Patch:
         return [self.itemsize * math.prod(axis.size for axis in self.view[a + 1 :]) for a in range(len(self.view))]
 
     @functools.cached_property
-    def _line(self) -> tuple[Any, dict[Index, Any]]:
+    def _line(self) -> tuple[Numbers, dict[Index, Numbers]]:
         """Its elements, and which indices run within it."""
         gap, length, is_within = 0 if self.is_result else _WIDEST_GAP_BYTES // self.itemsize, 1, {}
         for index, step in self.view[-1].steps:
@@ -61,7 +62,7 @@ class Patch:
         return length, is_within
 
     @property
-    def line_bytes(self) -> Any:
+    def line_bytes(self) -> Numbers:
         return self._line[0] * self.itemsize
 
     @functools.cached_property
@@ -84,24 +85,24 @@ class Patch:
                 Stack(i.role, axis, step, self.tile[i], functools.partial(_level, i, self.tile[i])) for i, step in steps
             ]
         (fine, short), (coarse, long) = steps
-        period, rise = long // math.gcd(short, long), short // math.gcd(short, long)
-        height = self.tile[coarse] + (self.tile[fine] - 1) // period * rise
+        phases, rise = long // math.gcd(short, long), short // math.gcd(short, long)
+        height = self.tile[coarse] + (self.tile[fine] - 1) // phases * rise
         return [
-            Stack(coarse.role, axis, long, height, lambda at: at.get(coarse, 0) + at.get(fine, 0) // period * rise),
-            Stack(fine.role, axis, short, np.minimum(self.tile[fine], period), functools.partial(_level, fine, period)),
+            Stack(coarse.role, axis, long, height, lambda at: at.get(coarse, 0) + at.get(fine, 0) // phases * rise),
+            Stack(fine.role, axis, short, np.minimum(self.tile[fine], phases), functools.partial(_level, fine, phases)),
         ]
 
     @functools.cached_property
-    def lines(self) -> Any:
+    def lines(self) -> Numbers:
         return math.prod(stack.height for stack in self.stacks)
 
     @functools.cached_property
-    def origin(self) -> list[Any]:
+    def origin(self) -> list[Numbers]:
         """The first tile's least coordinates."""
         return [axis.origin + sum(min(step, 0) * (self.tile[i] - 1) for i, step in axis.steps) for axis in self.view]
 
     @functools.cached_property
-    def misalignment(self) -> Any:
+    def misalignment(self) -> Numbers:
         """The most bytes that a line's first piece may have before the line."""
         unit = math.gcd(PIECE_BYTES, self.view[-1].size * self.itemsize)
         for index, step in self.view[-1].steps:
@@ -110,28 +111,28 @@ class Patch:
         return self.origin[-1] * self.itemsize % unit + PIECE_BYTES - unit
 
     @functools.cached_property
-    def pieces_per_line(self) -> Any:
+    def pieces_per_line(self) -> Numbers:
         return ceil_div(self.line_bytes + self.misalignment, PIECE_BYTES)
 
     @property
-    def pieces(self) -> Any:
+    def pieces(self) -> Numbers:
         return self.lines * self.pieces_per_line
 
-    def lines_at_once(self, threads: Any) -> Any:
+    def lines_at_once(self, threads: Numbers) -> Numbers:
         return np.maximum(threads // self.pieces_per_line, 1)
 
     @property
-    def has_parts(self) -> Any:
+    def has_parts(self) -> Numbers:
         """Whether a line may begin or end within a piece."""
         return np.greater(self.misalignment + self.line_bytes % PIECE_BYTES, 0)
 
     @property
-    def is_ragged(self) -> Any:
+    def is_ragged(self) -> Numbers:
         distances = ((stack.height > 1) * stack.step * self.strides[stack.axis] for stack in self.stacks)
         return sum(distance % PIECE_BYTES for distance in (self.view[-1].size * self.itemsize, *distances)) > 0
 
     @functools.cached_property
-    def reaches(self) -> list[Any]:
+    def reaches(self) -> list[Numbers]:
         """Along each axis, how far the last line starts from the first."""
         return [sum(s.step * (s.height - 1) for s in self.stacks if s.axis == a) for a in range(len(self.view))]
 
@@ -140,7 +141,7 @@ class Patch:
         return _OUTER_AXES + 1 - len(self.view)
 
     @property
-    def _bits(self) -> list[Any]:
+    def _bits(self) -> list[Numbers]:
         """Of a line's coordinate on each of the kernel's outer axes."""
         return [np.frexp(reach)[1] for reach in [0] * self._missing_axes + self.reaches[:-1]]
 
@@ -150,11 +151,11 @@ class Patch:
         return [int(sum(self._bits[:a])) + a for a in range(_OUTER_AXES)]
 
     @property
-    def is_addressable(self) -> Any:
+    def is_addressable(self) -> Numbers:
         span = sum(reach * float(stride) for reach, stride in zip(self.reaches, self.strides))
         return (sum(self._bits) + _OUTER_AXES <= 32) & (span < 2**30)
 
-    def pitches(self, paddings: Sequence[int]) -> tuple[list[Any], Any]:
+    def pitches(self, paddings: Sequence[int]) -> tuple[list[Numbers], Numbers]:
         """Each stack's in shared memory, with so many spare pieces, and the patch's bytes there."""
         pitches, span = [], self.pieces_per_line * PIECE_BYTES
         for stack, padding in zip(self.stacks, paddings):
@@ -164,18 +165,18 @@ class Patch:
         return pitches, round_up(span, PIECE_BYTES) + PIECE_BYTES
 
     @functools.cached_property
-    def room(self) -> Any:
+    def room(self) -> Numbers:
         """The shared memory that it is granted, with some to spare against bank conflicts."""
         return self.pitches([0] * len(self.stacks))[1] + PIECE_BYTES * (np.maximum(self.lines, 8) + self.lines // 8)
 
     @property
-    def may_swizzle(self) -> Any:
+    def may_swizzle(self) -> Numbers:
         """Whether its lines are nothing but terms, as wgmma wants them of the right factor."""
         is_dense = self._line[0] == math.prod(np.where(within, self.tile[i], 1) for i, within in self._line[1].items())
         has_terms = all(index.role == Role.TERM for index, _ in self.view[-1].steps)
         return has_terms & is_dense & np.isin(self.line_bytes, (32, 64, 128)) & (self.misalignment == 0)
 
-    def swizzled_pitches(self, columns: Any) -> tuple[list[Any], Any]:
+    def swizzled_pitches(self, columns: Numbers) -> tuple[list[Numbers], Numbers]:
         """Like `pitches`, where each line of terms forms a dense matrix of so many columns."""
         pitches, spans = [], {Role.COLUMN: self.line_bytes, Role.TERM: self.line_bytes * columns, Role.GROUP: 0}
         for stack in self.stacks:
@@ -208,7 +209,7 @@ class Patch:
                 return {"axis": a, "distance": step * self.tile[index] * (self.itemsize if a == _OUTER_AXES else 1)}
         return {"axis": 0, "distance": 0}
 
-    def describe(self, threads: int, is_swizzled: bool) -> dict[str, Any]:
+    def describe(self, threads: int, is_swizzled: bool) -> dict[str, object]:
         """`Patch`, in the kernel, less its table."""
         missing, bits = self._missing_axes, list(map(int, self._bits))
         sizes, strides = [1] * missing + [axis.size for axis in self.view], [0] * missing + self.strides
@@ -230,5 +231,5 @@ class Patch:
         }
 
 
-def _level(index: Index, period: Any, at: Tile) -> Any:
-    return at.get(index, 0) % period
+def _level(index: Index, height: Numbers, at: Tile) -> Numbers:
+    return at.get(index, 0) % height

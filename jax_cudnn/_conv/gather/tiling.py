@@ -1,16 +1,14 @@
-"""How `kernels/gather.cuh` divides a contraction among blocks and warps.
-
-Every number may be an array, which stands for many tilings.
-"""
+"""How `kernels/gather.cuh` divides a contraction among blocks and warps, for one tiling or for many at once."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._conv.costs import Numbers
 from jax_cudnn._conv.gather.contraction import Contraction, Role
 from jax_cudnn._conv.gather.patches import Patch, Tile
 from jax_cudnn._cuda import ceil_div
@@ -25,38 +23,44 @@ STATIC_BYTES = 3 * 1024  # Of shared memory.
 class Block(NamedTuple):
     """A warp's fragments, and the block's warps."""
 
-    down: Any
-    across: Any
-    warps_down: Any
-    warps_across: Any
-    is_wgmma: Any
+    down: Numbers
+    across: Numbers
+    warps_down: Numbers
+    warps_across: Numbers
+    is_wgmma: Numbers
 
     @property
-    def warps(self) -> Any:
+    def warps(self) -> Numbers:
         return self.warps_down * self.warps_across
 
     @property
-    def threads(self) -> Any:
+    def threads(self) -> Numbers:
         return 32 * self.warps
 
     @property
-    def rows(self) -> Any:
+    def rows(self) -> Numbers:
         return FRAGMENT * self.down * self.warps_down
 
     @property
-    def columns(self) -> Any:
+    def columns(self) -> Numbers:
         return FRAGMENT * self.across * self.warps_across
 
     @property
-    def alignment(self) -> Any:
+    def alignment(self) -> Numbers:
         """Of its stages in shared memory."""
         return np.where(self.is_wgmma, SWIZZLE_BYTES, LINE_BYTES)
 
     @property
-    def least_blocks(self) -> Any:
+    def least_blocks(self) -> Numbers:
         """How many blocks of `MOST_THREADS` a multiprocessor must have registers for."""
         fragments = self.down * self.across
         return 1 + (fragments <= 8) * 1 + (fragments <= 4)
+
+
+class Patches(NamedTuple):
+    left: Patch
+    right: Patch
+    result: Patch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,53 +78,53 @@ class Tiling:
     gpu: cuda.Gpu
     block: Block
     tile: Tile
-    ahead: Any
-    crowd: Any
+    ahead: Numbers
+    crowd: Numbers
 
-    def extent(self, role: Role) -> Any:
+    def extent(self, role: Role) -> Numbers:
         return math.prod(extent for index, extent in self.tile.items() if index.role == role)
 
-    def count(self, *roles: Role) -> Any:
+    def count(self, *roles: Role) -> Numbers:
         return math.prod(ceil_div(index.size, extent) for index, extent in self.tile.items() if index.role in roles)
 
     @functools.cached_property
-    def tiles(self) -> Any:
+    def tiles(self) -> Numbers:
         return self.count(Role.ROW, Role.COLUMN, Role.GROUP)
 
     @functools.cached_property
-    def steps_per_part(self) -> Any:
+    def steps_per_part(self) -> Numbers:
         return ceil_div(self.count(Role.TERM), np.maximum(self.crowd * self.gpu.multiprocessors // self.tiles, 1))
 
     @functools.cached_property
-    def parts(self) -> Any:
+    def parts(self) -> Numbers:
         return ceil_div(self.count(Role.TERM), self.steps_per_part)
 
     @functools.cached_property
-    def rounds(self) -> Any:
+    def rounds(self) -> Numbers:
         return np.where(self.crowd > 0, ceil_div(self.tiles, np.maximum(self.crowd, 1) * self.gpu.multiprocessors), 1)
 
     @property
-    def blocks(self) -> Any:
+    def blocks(self) -> Numbers:
         return ceil_div(self.tiles, self.rounds) * self.parts
 
     @property
-    def stages(self) -> Any:
+    def stages(self) -> Numbers:
         return np.minimum(self.ahead + 1, self.rounds * self.steps_per_part)
 
     @functools.cached_property
-    def patches(self) -> tuple[Patch, Patch, Patch]:
+    def patches(self) -> Patches:
         """The result's is that of a sum in one part."""
         patch = functools.partial(Patch, tile=self.tile, itemsize=self.contraction.dtype.itemsize)
         left, right, result = self.contraction.views
-        return patch(left, is_result=False), patch(right, is_result=False), patch(result, is_result=True)
+        return Patches(patch(left, is_result=False), patch(right, is_result=False), patch(result, is_result=True))
 
     @property
-    def widening(self) -> Any:
+    def widening(self) -> Numbers:
         """Of the result's elements. Parts are stored in float32."""
         return np.where(self.parts > 1, 4 // self.contraction.dtype.itemsize, 1)
 
     @functools.cached_property
-    def shared_bytes(self) -> Any:
+    def shared_bytes(self) -> Numbers:
         """The most that a block takes, however its patches are padded."""
         (left, right, result), block = self.patches, self.block
         factors = left.room + np.where(block.is_wgmma, right.swizzled_pitches(block.columns)[1], right.room)
@@ -131,7 +135,7 @@ class Tiling:
         return STATIC_BYTES + tables + np.where(self.rounds > 1, stages + scattered, np.maximum(stages, scattered))
 
     @property
-    def is_possible(self) -> Any:
+    def is_possible(self) -> Numbers:
         """Given enough shared memory."""
         left, right, result = self.patches
         is_countable = self.tiles * self.count(Role.TERM) < 2**30

@@ -40,15 +40,15 @@ struct Shape {
   using Params = conv::Params<T>;
 };
 
-// The taps of one phase: w, w + tap_step, ... join cell i to dy at i + offset, i + offset - out_step, ...
+// The taps of one phase: w, w + tap_step, ... join period i to dy at i + offset, i + offset - out_step, ...
 struct Taps {
   int w, offset, count;
 };
 
 struct BoxAxis {
-  Divisor phases, boxes, extent;  // `extent` cells to a box.
+  Divisor phases, boxes, extent;  // `extent` periods to a box.
   int tap_step, out_step;
-  int gait;  // The places of dy to a cell: 1, or the stride of a forward pass.
+  int gait;  // The places of dy to a period: 1, or the stride of a forward pass.
   Taps taps[kMostStride];
 };
 
@@ -64,7 +64,7 @@ template <typename S>
 constexpr int kBands = S::kPlaces / (16 * kWarps);  // A warp's bands of 16 places.
 
 struct Tile {
-  int phase[3], cell[3], row, group, panel;
+  int phase[3], period[3], row, group, panel;
 
   __device__ Tile(const Layout& layout, int index) {
     panel = layout.panels.Split(index);
@@ -73,7 +73,7 @@ struct Tile {
     group = layout.groups.Split(index);
     index = 2 * index + blockIdx.x % 2;
 #pragma unroll
-    for (int a = 2; a >= 0; --a) cell[a] = layout.axes[a].boxes.Split(index) * layout.axes[a].extent.value;
+    for (int a = 2; a >= 0; --a) period[a] = layout.axes[a].boxes.Split(index) * layout.axes[a].extent.value;
     row = index * layout.rows;
   }
 };
@@ -89,7 +89,7 @@ __device__ void Fetch(const typename S::Params& p, const Layout& layout, const T
     const Taps taps = axis.taps[tile.phase[a]];
 #pragma unroll 1
     for (int i = 0; i < taps.count; ++i)
-      visit(taps.w + i * axis.tap_step, tile.cell[a] * axis.gait + taps.offset - i * axis.out_step);
+      visit(taps.w + i * axis.tap_step, tile.period[a] * axis.gait + taps.offset - i * axis.out_step);
   };
   const int half = blockIdx.x % 2 * S::kChannels / 2, first = tile.group * p.features;
   for_each_tap(0, [&](int wz, int z) {
@@ -158,7 +158,7 @@ __device__ void Store(const typename S::Params& p, const Layout& layout, const T
   int index = FirstPlace<S>(lane / 16) + threadIdx.x / 32 % 4 * 16 + lane % 16, at[3];
 #pragma unroll
   for (int a = 2; a >= 0; --a)
-    at[a] = (tile.cell[a] + layout.axes[a].extent.Split(index)) * p.axes[a].stride + tile.phase[a];
+    at[a] = (tile.period[a] + layout.axes[a].extent.Split(index)) * p.axes[a].stride + tile.phase[a];
   int64_t place = tile.row + index;
   bool inside = lane < 16 * kBands<S> && place < p.batch;
 #pragma unroll

@@ -1,19 +1,19 @@
 // The data gradient on tensor cores (mma.sync, fed by cp.async and ldmatrix), for few channels. It needs capability
 // 8.0, and a group's features in multiples of 16 bytes. float32 is rounded to TF32. phases.py plans it.
 //
-// dx is cut into cells of stride_z * stride_y * stride_x places, the phases. Every phase of a cell reads the same
+// dx is cut into periods of stride_z * stride_y * stride_x places, the phases. Every phase of a period reads the same
 // few places of dy, so the whole is a convolution of stride 1 whose columns are (phase, channel). These fill a tile
 // of 16 even when there are 3 channels, and no product with an inserted zero remains.
 //
-// Cells form strips of 8 along x, and strips are numbered along y first. A warp owns 8 strips and 16 * kTiles
+// Periods form strips of 8 along x, and strips are numbered along y first. A warp owns 8 strips and 16 * kTiles
 // columns; a block owns several such sets of strips and of columns. The next tap along x reads the strip's next place,
-// so 11 fragments of dy serve 8 cells and 4 taps. The next tap along y reads the next strip's places, so a few idle
+// so 11 fragments of dy serve 8 periods and 4 taps. The next tap along y reads the next strip's places, so a few idle
 // strips end each run along y. With dilation, "next" means a step further, and the places between get other strips.
 //
-//   dy     0   1   2   3   4   5   6   7   8   9  10      a strip's 8 cells, with 4 taps along x
-//   cell 0 [-----------]
-//   cell 1     [-----------]                     ...
-//   cell 7                             [------------]
+//   dy       0   1   2   3   4   5   6   7   8   9  10    a strip's 8 periods, with 4 taps along x
+//   period 0 [-----------]
+//   period 1     [-----------]                     ...
+//   period 7                             [------------]
 //
 // For each box of up to 4 by 4 taps, a block lists the sources that it needs: places of dy, then the kernel's rows,
 // null where they are padding. It then streams them through shared memory, 64 bytes of features at a time.
@@ -26,22 +26,22 @@
 
 namespace jax_cudnn::conv {
 
-constexpr int kStrips = 8;  // To a warp: the n of mma.
-constexpr int kCells = 8;   // To a strip.
+constexpr int kStrips = 8;   // To a warp: the n of mma.
+constexpr int kPeriods = 8;  // To a strip.
 constexpr int kChunkBytes = 64;
 
-// One axis of the convolution over cells.
-struct CellAxis {
+// One axis of the convolution over periods.
+struct PeriodAxis {
   int taps, box;   // In all, and at a time.
-  int first;       // The first place of dy that cell 0 reads.
-  int crop;        // The phases of cell 0 that lie before dx.
-  Divisor step;    // Between the places that a cell reads.
-  Divisor extent;  // Along z, in cells; along y and x, in strips that start at one offset below the step.
+  int first;       // The first place of dy that period 0 reads.
+  int crop;        // The phases of period 0 that lie before dx.
+  Divisor step;    // Between the places that a period reads.
+  Divisor extent;  // Along z, in periods; along y and x, in strips that start at one offset below the step.
   Divisor stride, dilation;
 };
 
 struct Layout {
-  CellAxis axes[3];
+  PeriodAxis axes[3];
   Divisor panels, groups, channels;  // A panel is the columns of one block.
   Divisor width, box_width;          // The places listed for a strip, and the taps of a box along x.
   int strips, warps_across;          // Of one block.
@@ -50,7 +50,7 @@ struct Layout {
   bool vectors;  // Whether a lane's columns are neighbours, and stored at once.
 };
 
-// Its cells are x, x + step, ... Past the last strip, row is not below the batch.
+// Its periods are x, x + step, ... Past the last strip, row is not below the batch.
 struct Strip {
   int64_t row;
   int z, y, x;
@@ -65,7 +65,7 @@ __device__ Strip FindStrip(const Layout& layout, int64_t index) {
   int y = along_y.extent.Split(index) * along_y.step.value;
   y += along_y.step.Split(index);
   int x = along_x.step.Split(index);
-  x += along_x.extent.Split(index) * kCells * along_x.step.value;
+  x += along_x.extent.Split(index) * kPeriods * along_x.step.value;
   const int z = along_z.extent.Split(index);
   return {index, z, y, x};
 }
@@ -81,9 +81,9 @@ __device__ Column FindColumn(const Layout& layout, int row) {
 }
 
 // The index in the window that joins a phase to a tap, or -1. Taps run forward over dy, so backward over the window.
-__device__ int FindInWindow(const Axis& axis, const CellAxis& cells, int tap, int phase) {
-  int w = (cells.taps - 1 - tap) * cells.step.value * axis.stride + phase;
-  return tap < cells.taps && cells.dilation.Split(w) == 0 && w < axis.window ? w : -1;
+__device__ int FindInWindow(const Axis& axis, const PeriodAxis& periods, int tap, int phase) {
+  int w = (periods.taps - 1 - tap) * periods.step.value * axis.stride + phase;
+  return tap < periods.taps && periods.dilation.Split(w) == 0 && w < axis.window ? w : -1;
 }
 
 // Lists the sources of the box of taps that starts at `tap`: [strips, width], then [taps_y, taps_x, columns].
@@ -100,7 +100,7 @@ __device__ void ListSources(const Params<T>& p, const Layout& layout, int64_t fi
     const int y = along_y.first + strip.y + tap.y * along_y.step.value;
     const int x = along_x.first + strip.x + (tap.x + offset) * along_x.step.value;
     const int64_t place = ((strip.row * axis_z.out + z) * axis_y.out + y) * axis_x.out + x;
-    const bool present = strip.row < p.batch && offset < kCells + along_x.box - 1 && IsInside(z, axis_z.out) &&
+    const bool present = strip.row < p.batch && offset < kPeriods + along_x.box - 1 && IsInside(z, axis_z.out) &&
                          IsInside(y, axis_y.out) && IsInside(x, axis_x.out);
     sources[i] = present ? p.dy + (place * p.groups + group) * p.features : nullptr;
   }
@@ -144,11 +144,11 @@ __device__ uint4 LoadFragments(uint32_t row) {
 
 // Adds one line of taps along x. `place` and `row` are the first sources of dy and the kernel that this lane addresses.
 template <typename T, int kTiles, int kTaps>
-__device__ void AddTaps(float (&sums)[kCells][kTiles][4], uint32_t stage, int place, int row, int columns) {
+__device__ void AddTaps(float (&sums)[kPeriods][kTiles][4], uint32_t stage, int place, int row, int columns) {
   const int lane = threadIdx.x % 32;
-  uint4 dy[kCells + kTaps - 1];
+  uint4 dy[kPeriods + kTaps - 1];
 #pragma unroll
-  for (int i = 0; i < kCells + kTaps - 1; ++i) dy[i] = LoadFragments<T>(stage + Swizzle(place + i, lane / 8));
+  for (int i = 0; i < kPeriods + kTaps - 1; ++i) dy[i] = LoadFragments<T>(stage + Swizzle(place + i, lane / 8));
   const uint32_t halves[] = {stage + Swizzle(row, lane / 16), stage + Swizzle(row, 2 + lane / 16)};
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
@@ -157,16 +157,16 @@ __device__ void AddTaps(float (&sums)[kCells][kTiles][4], uint32_t stage, int pl
       const int offset = (tap * columns + tile * 16) * kChunkBytes;
       const uint4 low = LoadFragments<T>(halves[0] + offset), high = LoadFragments<T>(halves[1] + offset);
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) Mma<T>(sums[i][tile], low, dy[i + tap].x, dy[i + tap].y);
+      for (int i = 0; i < kPeriods; ++i) Mma<T>(sums[i][tile], low, dy[i + tap].x, dy[i + tap].y);
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) Mma<T>(sums[i][tile], high, dy[i + tap].z, dy[i + tap].w);
+      for (int i = 0; i < kPeriods; ++i) Mma<T>(sums[i][tile], high, dy[i + tap].z, dy[i + tap].w);
     }
   }
 }
 
 // A lane holds 2 * kTiles columns of two strips.
 template <typename T, int kTiles, int kVector>
-__device__ void Store(const float (&sums)[kCells][kTiles][4], const Params<T>& p, const Layout& layout,
+__device__ void Store(const float (&sums)[kPeriods][kTiles][4], const Params<T>& p, const Layout& layout,
                       int64_t first_strip, int first_column, int group) {
   const auto& [axis_z, axis_y, axis_x] = p.axes;
   const int lane = threadIdx.x % 32, pitch = p.groups * p.channels, step = layout.axes[2].step.value * axis_x.stride;
@@ -185,7 +185,7 @@ __device__ void Store(const float (&sums)[kCells][kTiles][4], const Params<T>& p
       const int64_t place = ((strip.row * axis_z.size + z) * axis_y.size + y) * axis_x.size + x;
       T* dx = p.dx + place * pitch + group * p.channels + column.channel;
 #pragma unroll
-      for (int i = 0; i < kCells; ++i, dx += int64_t{step} * pitch) {
+      for (int i = 0; i < kPeriods; ++i, dx += int64_t{step} * pitch) {
         Pack<T, kVector> result;
 #pragma unroll
         for (int v = 0; v < kVector; ++v) result.at[v] = T(sums[i][(first + v) / 2][(first + v) % 2 * 2 + side]);
@@ -196,10 +196,10 @@ __device__ void Store(const float (&sums)[kCells][kTiles][4], const Params<T>& p
 }
 
 // The last five arguments are what the plan takes for granted.
-template <typename T, int kTiles, int kMostThreads, int kPlannedStrips, int kPlannedCells, int kPlannedChunkBytes,
+template <typename T, int kTiles, int kMostThreads, int kPlannedStrips, int kPlannedPeriods, int kPlannedChunkBytes,
           int kMostTaps, int kMostStages>
 __global__ void __launch_bounds__(kMostThreads, 2) PhasesKernel(const Params<T> p, const Layout layout) {
-  static_assert(kPlannedStrips == kStrips && kPlannedCells == kCells && kPlannedChunkBytes == kChunkBytes);
+  static_assert(kPlannedStrips == kStrips && kPlannedPeriods == kPeriods && kPlannedChunkBytes == kChunkBytes);
   static_assert(kMostTaps <= 4 && kMostStages <= 4, "AddTaps and AwaitCopiesOfAtMost are written out up to 4");
   extern __shared__ __align__(128) char shared[];  // The stages, then the list of sources.
   const int stage_bytes = layout.sources * kChunkBytes;
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) PhasesKernel(const Params<T> 
   const int64_t first_strip = int64_t{block} * layout.strips;
   const int chunks = CeilDiv<int>(p.features * sizeof(T), kChunkBytes);
 
-  float sums[kCells][kTiles][4] = {};
+  float sums[kPeriods][kTiles][4] = {};
   const auto add_box = [&](int3 tap) {
     ListSources<T, kTiles>(p, layout, first_strip, first_column, group, tap, sources);
     __syncthreads();
