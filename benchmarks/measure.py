@@ -9,8 +9,10 @@ import dataclasses
 import functools
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -28,8 +30,8 @@ if not ON_GPU:
     torch.set_num_threads(1)  # More would take more CPU time.
 COPIES = 8  # A short call is also timed as this many in one program or graph, so that launching it hides nothing.
 SHORT_MS, LONG_MS = 1.0, 3000.0
-_COMPILER = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
-_COMPILING: list[concurrent.futures.Future[Any]] = []
+_CORES = threading.Semaphore(os.cpu_count() or 1)
+_COMPILING: list[Future[jax.stages.Compiled]] = []
 
 
 class Measurement(NamedTuple):
@@ -42,13 +44,13 @@ class Measurement(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """Calling it measures it. `prepare` starts its compilation beforehand, on another thread."""
+    """Calling it measures it. `prepare` starts its compilation beforehand, on a given thread."""
 
     measure: Callable[[], Measurement]
-    prepare: Callable[[], Any] = lambda: None
+    prepare: Callable[[Executor], None] = lambda thread: None
 
     def __call__(self) -> Measurement:
-        self.prepare()
+        prepare([self])
         wait_for_compiler()
         return self.measure()
 
@@ -136,8 +138,22 @@ def _unrolling(unroll: int) -> Iterator[None]:
     jax.clear_caches()
 
 
-def _compile(fn: Callable[..., Any], *args: Any) -> concurrent.futures.Future[Any]:
-    _COMPILING.append(_COMPILER.submit(jax.jit(fn).lower(*args).compile))
+def prepare(contenders: Sequence[Contender]) -> None:
+    """Starts to compile them one after another, so that XLA tunes a kernel that they share only once."""
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    for contender in contenders:
+        contender.prepare(thread)
+    thread.shutdown(wait=False)
+
+
+def _compile(thread: Executor, fn: Callable[..., Any], *args: Any) -> Future[jax.stages.Compiled]:
+    lowered = jax.jit(fn).lower(*args)
+
+    def on_a_free_core() -> jax.stages.Compiled:
+        with _CORES:
+            return lowered.compile()
+
+    _COMPILING.append(thread.submit(on_a_free_core))
     return _COMPILING[-1]
 
 
@@ -146,19 +162,21 @@ def in_jax(
 ) -> Contender:
     """`jit(fn)(*args)`. It may be `short`, and with `unroll` its scans take 16 steps at a time."""
     copies = [args] * COPIES  # Separate arguments, so that XLA cannot merge the copies.
+    programs: dict[str, Future[jax.stages.Compiled]] = {}
 
-    @functools.cache
-    def prepare() -> tuple[Any, Any]:
+    def start_compiling(thread: Executor) -> None:
+        if programs:
+            return
         with _unrolling(16) if unroll else contextlib.nullcontext():
-            one = _compile(lambda *args: fn(*args), *args)
-            return one, _compile(lambda copies: [fn(*copy) for copy in copies], copies) if short else None
+            programs["one"] = _compile(thread, lambda *args: fn(*args), *args)
+            if short:
+                programs["copies"] = _compile(thread, lambda copies: [fn(*copy) for copy in copies], copies)
 
     def measure() -> Measurement:
-        one, many = prepare()
-        program = one.result()
+        program = programs["one"].result()
         ms = milliseconds(lambda: program(*args))
-        if many and ms < SHORT_MS:
-            repeated = many.result()
+        if short and ms < SHORT_MS:
+            repeated = programs["copies"].result()
             ms = min(ms, milliseconds(lambda: repeated(copies)) / COPIES)
         use = program.memory_analysis()
         peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
@@ -166,7 +184,7 @@ def in_jax(
             {f"{label} ×16" if unroll else label: ms}, peak / 1e6, program(*args) if comparable else None
         )
 
-    return Contender(measure, prepare)
+    return Contender(measure, start_compiling)
 
 
 def wait_for_compiler() -> None:

@@ -92,8 +92,7 @@ class Row:
         return dataclasses.replace(self, ours=alone, peers=[], uncaptured=(), floor=None)
 
     def prepare(self) -> None:
-        for contender in (self.ours.call, *self.ours.xla, *self.ours.native, *self.peers):
-            contender.prepare()
+        measure.prepare([self.ours.call, *self.ours.xla, *self.ours.native, *self.peers])
 
     def measure(self) -> dict[str, Any]:
         """The row's figures. `wrong` names each contender whose results are not the expected ones."""

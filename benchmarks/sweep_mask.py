@@ -1,6 +1,5 @@
 """Times recurrent calls with and without a mask, output and all gradients, and says what the mask costs."""
 
-import itertools
 from functools import partial
 from typing import Any
 
@@ -33,8 +32,8 @@ def make_contenders(shape: Shape) -> list[measure.Contender]:
 
 if __name__ == "__main__":
     sweep = {shape: make_contenders(shape) for shape in SHAPES}
-    for contender in itertools.chain(*sweep.values()):
-        contender.prepare()
+    for contenders in sweep.values():
+        measure.prepare(contenders)
     for shape, contenders in sweep.items():
         plain, *masked = (contender().times["ours"] for contender in contenders)
         costs = ", ".join(f"{ms / plain - 1:+.1%} skipping {share:.0%}" for share, ms in zip(SKIPPED, masked))
