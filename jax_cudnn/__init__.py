@@ -1,4 +1,4 @@
-"""Recurrent layers, CTC, the convolution data gradient and divisive normalization as JAX primitives."""
+"""Recurrent layers, fused scans, CTC and transducer losses, transposed convolution and normalization for JAX."""
 
 from jax_cudnn._conv import conv_data_grad, conv_transpose
 from jax_cudnn._core.explain import explain

@@ -5,10 +5,11 @@ import platform
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 import jax_cudnn as jc
 from jax_cudnn import _cuda as cuda
@@ -21,21 +22,28 @@ _LOGITS = np.array([[[0, 1, 2], [2, 0, 1], [1, 2, 0]]], "f")
 _KERNEL = np.array([1, 10, 100], "f").reshape(3, 1, 1)
 _NATIVE: dict[str, Callable[[], str | None]] = {"cudnn": extension.cudnn_obstacle, "fused": cuda.obstacle}
 
-# Each operation on a tiny input: the call, the input, the sum of the result, and the sum of its gradient's magnitudes.
-_CHECKS: dict[str, tuple[Callable[..., Any], Any, float, float]] = {
-    "lstm": (lambda x, **how: jc.lstm(x, [_LSTM], **how)[0], _RAMP[:, :3], 1.252252, 0.361639),
-    "ctc_loss": (partial(jc.ctc_loss, labels=np.array([[1, 2]])), _LOGITS, 3.285548, 3.384150),
-    "conv_transpose": (partial(jc.conv_transpose, kernel=_KERNEL, strides=2), _RAMP[:, :3], 666, 333),
-    "divisive_normalization": (
-        partial(jc.divisive_normalization, size=3, alpha=1, beta=1, k=1),
-        _RAMP,
-        1.437763,
-        0.629965,
+
+class _Check(NamedTuple):
+    """An operation on a tiny input, and the right answers."""
+
+    call: Callable[..., Array]
+    x: np.ndarray
+    value: float  # The sum of the result.
+    gradient: float  # The sum of its gradient's magnitudes.
+
+
+_CHECKS = {
+    "lstm": _Check(lambda x, **how: jc.lstm(x, [_LSTM], **how)[0], _RAMP[:, :3], 1.252252, 0.361639),
+    "ctc_loss": _Check(partial(jc.ctc_loss, labels=np.array([[1, 2]])), _LOGITS, 3.285548, 3.384150),
+    "conv_transpose": _Check(partial(jc.conv_transpose, kernel=_KERNEL, strides=2), _RAMP[:, :3], 666, 333),
+    "divisive_normalization": _Check(
+        partial(jc.divisive_normalization, size=3, alpha=1, beta=1, k=1), _RAMP, 1.437763, 0.629965
     ),
 }
 
 
-def _check(call: Callable[..., Any], x: Any, value: float, gradient: float, implementation: str) -> str:
+def _run(check: _Check, implementation: str) -> str:
+    call, x, value, gradient = check
     try:
         total, dx = jax.value_and_grad(lambda x: call(x, implementation=implementation).sum())(x)
     except extension.CompileError as error:
@@ -64,7 +72,7 @@ def main() -> int:
         failed = any(missing.values())
         names += [name for name, reason in missing.items() if not reason]
     for operation, check in _CHECKS.items():
-        results = {name: _check(*check, name) for name in names}
+        results = {name: _run(check, name) for name in names}
         print(f"{operation}:", ", ".join(f"{name} {result}" for name, result in results.items()))
         failed |= any(result.startswith(("WRONG", "FAILED")) for result in results.values())
     return int(failed)

@@ -11,11 +11,11 @@ from jax.tree_util import Partial
 class Wrapper(functools.partial):
     """A partial that stands for the function in its last argument. Like that function, it can be a method."""
 
-    def __get__(self, instance: object, owner: object = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
         return self if instance is None else functools.partial(self, instance)
 
 
-def call(fn: Callable[..., Any], keywords: dict[str, Any], /, *args: Any, **more: Any) -> Any:
+def call(fn: Callable[..., Any], keywords: dict[str, object], /, *args: object, **more: object) -> object:
     """Holds keywords for a `Partial`, which keeps the name `func` to itself."""
     return fn(*args, **keywords | more)
 

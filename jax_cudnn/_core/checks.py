@@ -1,4 +1,7 @@
-"""Argument checks. Each error names the operation, the argument, what was given and what was expected."""
+"""Argument checks. Each error names the operation, the argument, what was given and what was expected.
+
+A checked array is JAX's or NumPy's. Its type is `Any`, as it then joins trees of `Array`, which it becomes in `jit`.
+"""
 
 import functools
 import numbers
@@ -8,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_cudnn._core import numerics
+from jax_cudnn._core.types import Checked, Tree
 
 FLOAT_TYPES = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 
@@ -31,7 +36,7 @@ def array(operation: str, name: str, value: object) -> Any:
     return converted
 
 
-def _unboxed(value: object) -> Any:
+def _unboxed(value: object) -> Tree:
     """Takes arrays out of boxes such as `nnx.Param`, in nested lists too."""
     if isinstance(value, list | tuple):
         items = [_unboxed(item) for item in value]
@@ -48,7 +53,7 @@ def floats(operation: str, name: str, value: object) -> Any:
     return value
 
 
-def typed_if_empty(value: object, dtype: DTypeLike) -> Any:
+def typed_if_empty(value: Checked, dtype: DTypeLike) -> Checked:
     """Gives an empty NumPy array this dtype, as NumPy makes float64 of an empty list."""
     return value.astype(dtype) if isinstance(value, np.ndarray) and not value.size else value
 
@@ -61,19 +66,19 @@ def integers(operation: str, name: str, value: object) -> Any:
     return value
 
 
-def shape(operation: str, name: str, value: Any, expected: tuple[Any, ...], axes: str, hint: str = "") -> None:
+def shape(operation: str, name: str, value: Checked, expected: tuple[int, ...], axes: str, hint: str = "") -> None:
     """Checks a shape. `axes` spells it for the message, as in "[B, T]"."""
     if value.shape != expected:
         raise ValueError(f"{operation}: {name} has shape {value.shape}; expected {axes} = {expected}{hint}")
 
 
-def rank(operation: str, name: str, value: Any, expected: int, axes: str) -> None:
+def rank(operation: str, name: str, value: Checked, expected: int, axes: str) -> None:
     """Checks the number of axes."""
     if value.ndim != expected:
         raise ValueError(f"{operation}: {name} has shape {value.shape}; expected {expected} axes, {axes}")
 
 
-def static_int(operation: str, name: str, value: Any, minimum: int | None = None) -> int:
+def static_int(operation: str, name: str, value: object, minimum: int | None = None) -> int:
     """Checks for a Python or NumPy integer."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{operation}: {name} is {value!r}; expected a Python int, as this option is static")
@@ -82,7 +87,7 @@ def static_int(operation: str, name: str, value: Any, minimum: int | None = None
     return int(value)
 
 
-def static_float(operation: str, name: str, value: Any) -> float:
+def static_float(operation: str, name: str, value: object) -> float:
     """Checks for a Python or NumPy number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{operation}: {name} is {value!r}; expected a Python number, as this option is static")
@@ -136,6 +141,6 @@ def precision(operation: str, value: object) -> Any:
 
 
 @functools.cache
-def _try_precision(value: Any) -> None:
+def _try_precision(value: PrecisionLike) -> None:
     vector = jax.ShapeDtypeStruct((1,), jnp.float32)
     jax.eval_shape(functools.partial(jnp.dot, precision=value), vector, vector)

@@ -4,16 +4,24 @@
 map that runs the plain-JAX reference. Reverse mode transposes that back, so a first gradient runs only kernels.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._core.kernel import Kernel, Results, Takes
 from jax_cudnn._core.sharding import Axes, align
 from jax_cudnn._core.types import Tree
+
+
+class _Rows(NamedTuple):
+    """The rows of the forward kernels."""
+
+    inputs: Tree
+    indices: Tree
 
 
 class _LinearRows(NamedTuple):
@@ -65,11 +73,11 @@ class Differentiable:
         self,
         name: str,
         *,
-        reference: Callable[..., Any],
-        shapes: Callable[..., tuple[Any, Any]],
-        forward: Callable[..., tuple[Any, Any]],
-        backward: Callable[..., tuple[Any, Any]],
-        weight_gradient: Callable[..., Any] | None = None,
+        reference: Callable[..., Tree],
+        shapes: Callable[..., tuple[Tree, Tree]],
+        forward: Callable[..., tuple[Tree, Tree]],
+        backward: Callable[..., tuple[Tree, Tree]],
+        weight_gradient: Callable[..., Tree] | None = None,
         takes: Takes | None = None,
     ) -> None:
         self._reference, self._weight_gradient = reference, weight_gradient
@@ -104,56 +112,58 @@ class Differentiable:
             transpose=self._transpose_tangent,
         )
 
-    def __call__(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree = None) -> Tree:
+    def __call__(self, problem: BaseProblem, weights: Tree, inputs: Tree, indices: Tree = None) -> Tree:
         weights, (inputs, indices) = align(weights, (inputs, indices))
-        fn = jax.custom_vjp(lambda weights, inputs, indices: self._infer(problem, weights, (inputs, indices)).rows)
+        fn = jax.custom_vjp(lambda weights, inputs, indices: self._infer(problem, weights, _Rows(inputs, indices)).rows)
         fn.defvjp(partial(self._vjp_forward, problem), partial(self._vjp_backward, problem))
         return _with_forward_mode(fn, weights, inputs, indices)
 
-    def _vjp_forward(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree) -> tuple[Any, Any]:
-        _, outputs, residuals = self._forward(problem, weights, (inputs, indices))
+    def _vjp_forward(self, problem: BaseProblem, weights: Tree, inputs: Tree, indices: Tree) -> tuple[Tree, Tree]:
+        _, outputs, residuals = self._forward(problem, weights, _Rows(inputs, indices))
         return outputs, (weights, inputs, indices, residuals, outputs if self._weight_gradient else None)
 
-    def _vjp_backward(self, problem: Hashable, saved: Tree, cotangents: Tree) -> tuple[Any, Any, None]:
+    def _vjp_backward(self, problem: BaseProblem, saved: Tree, cotangents: Tree) -> tuple[Tree, Tree, None]:
         weights, inputs, indices, residuals, outputs = saved
         d_weights, d_inputs, _ = self._backward(problem, weights, _LinearRows(inputs, indices, residuals, cotangents))
         if self._weight_gradient:
             d_weights = self._weight_gradient(problem, weights, inputs, indices, outputs, d_inputs)
         return d_weights, d_inputs, None
 
-    def _restricted(self, problem: Hashable, weights: Tree, inputs: Tree, indices: Tree) -> tuple[Any, tuple[Any, Any]]:
+    def _restricted(
+        self, problem: BaseProblem, weights: Tree, inputs: Tree, indices: Tree
+    ) -> tuple[Tree, tuple[Tree, Tree]]:
         """The reference as a function of what the backward kernel differentiates, and those arguments."""
         if self._weight_gradient:
             return lambda _, inputs: self._reference(problem, weights, inputs, indices), (None, inputs)
         return lambda weights, inputs: self._reference(problem, weights, inputs, indices), (weights, inputs)
 
-    def _pull_back(self, problem: Hashable, weights: Tree, rows: _LinearRows) -> Results:
+    def _pull_back(self, problem: BaseProblem, weights: Tree, rows: _LinearRows) -> Results:
         fn, at = self._restricted(problem, weights, rows.inputs, rows.indices)
         return Results(*jax.vjp(fn, *at)[1](rows.linear))
 
-    def _push_forward(self, problem: Hashable, weights: _LinearWeights, rows: _LinearRows) -> Results:
+    def _push_forward(self, problem: BaseProblem, weights: _LinearWeights, rows: _LinearRows) -> Results:
         fn, at = self._restricted(problem, weights.values, rows.inputs, rows.indices)
         return Results(rows=jax.jvp(fn, at, (weights.tangents, rows.linear))[1])
 
     def _transpose_backward(
-        self, problem: Hashable, weights: Tree, rows: _LinearRows, given: Results, axes: Axes
+        self, problem: BaseProblem, weights: Tree, rows: _LinearRows, given: Results, axes: Axes
     ) -> tuple[Tree, _LinearRows]:
         out = self._tangent(problem, _LinearWeights(weights, given.sums), rows._replace(linear=given.rows), axes)
         return _blank(weights), rows.only(out.rows)
 
     def _transpose_tangent(
-        self, problem: Hashable, weights: _LinearWeights, rows: _LinearRows, given: Results, axes: Axes
+        self, problem: BaseProblem, weights: _LinearWeights, rows: _LinearRows, given: Results, axes: Axes
     ) -> tuple[_LinearWeights, _LinearRows]:
         out = self._backward(problem, weights.values, rows._replace(linear=given.rows), axes)
         return _LinearWeights(_blank(weights.values), out.sums), rows.only(out.rows)
 
 
-def _with_forward_mode(fn: Callable[..., Any], *args: Tree) -> Tree:
+def _with_forward_mode(fn: Callable[..., Tree], *args: Tree) -> Tree:
     """Calls a `custom_vjp` function, giving it the JVP that it lacks."""
     leaves, structure = jax.tree.flatten(args)
     flat = lambda *leaves: fn(*jax.tree.unflatten(structure, leaves))
 
-    def jvp(primals: Tree, tangents: Tree) -> tuple[Any, Any]:
+    def jvp(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         restricted = lambda new: flat(*(new.get(i, a) for i, a in enumerate(primals)))
         out, pullback = jax.vjp(restricted, {i: primals[i] for i in live})

@@ -12,6 +12,7 @@ from jax_cudnn._core import explain, extension, sharding
 from jax_cudnn._core.types import Tree
 
 NAMES = ("fused", "cudnn", "xla")
+Objection = Callable[[Any], str | None]  # From an operation's own kind of `BaseProblem` to a reason, or None.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Implementation:
       gradients_call_cudnn: Whether the default must be able to trust cuDNN to take it.
     """
 
-    run: Callable[..., Any]
-    declines: Callable[[Any], str | None] = _no_reason
-    is_slower: Callable[[Any], str | None] = _no_reason
+    run: Callable[..., Tree]
+    declines: Objection = _no_reason
+    is_slower: Objection = _no_reason
     lacks: Callable[[], str | None] = _no_reason
     gradients_call_cudnn: bool = False
 
@@ -59,7 +60,7 @@ class Operation:
     """
 
     name: str
-    body: Callable[..., Any]
+    body: Callable[..., Tree]
     implementations: Mapping[str, Implementation]
     title: str | None = None
 
@@ -98,6 +99,7 @@ class Operation:
 
 
 def check_name(operation: str, implementation: object) -> None:
+    """Checks the argument `implementation`."""
     if not (implementation is None or (isinstance(implementation, str) and implementation in NAMES)):
         raise ValueError(f"{operation}: implementation is {implementation!r}; expected None, 'fused', 'cudnn' or 'xla'")
 

@@ -16,6 +16,7 @@ from jax_cudnn._core.types import Tree
 
 _NOTE = re.compile(r"jax_cudnn\{([\w ]+)\|(\w+)\|(named|default)\|(.*?)\}")
 _TRACED = jax.Array, np.ndarray, np.bool_, np.number, int, float, complex
+GRADIENT = "gradient of "  # Starts the name of an operation's backward pass, which gets a line only if it is slower.
 # Whether dispatch takes a working install for granted. It is in the key of JAX's caches, so real calls trace anew.
 IMAGINES_GPU = jax.make_user_context(False)
 
@@ -27,6 +28,10 @@ class Verdict(NamedTuple):
     choice: str
     mode: str
     reasons: str
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.operation.startswith(GRADIENT)
 
     def note(self) -> str:
         """The name of a scope that records this."""
@@ -43,7 +48,6 @@ class Verdict(NamedTuple):
 
 # Primitives that choose only while they are lowered, and what each would choose for an equation.
 LATE_VERDICTS: dict[core.Primitive, Callable[[core.JaxprEqn], Verdict]] = {}
-GRADIENT = "gradient of "  # Starts the name of an operation's backward pass, which gets a line only if it is slower.
 
 
 def is_noted(eqn: core.JaxprEqn) -> bool:
@@ -86,7 +90,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
         return Explanation(verdict.describe(platform) for verdict in _verdicts(_trace(call, args), backward=False))
 
 
-def _trace(call: Partial, args: tuple[Any, ...]) -> core.Jaxpr:
+def _trace(call: Partial, args: tuple[object, ...]) -> core.Jaxpr:
     """Traces `call(*args)` on a rebuilt copy of both trees, which takes any change of state."""
     leaves, structure = jax.tree.flatten((args, call))
     in_args = len(jax.tree.leaves(args))
@@ -103,7 +107,7 @@ def _trace(call: Partial, args: tuple[Any, ...]) -> core.Jaxpr:
     return jax.make_jaxpr(run)(traced).jaxpr
 
 
-def _copied(leaf: object) -> Any:
+def _copied(leaf: object) -> object:
     """An NNX layer declared with `pytree=False` is a leaf, so rebuilding a tree does not copy it."""
     nnx = sys.modules.get("flax.nnx")
     return nnx.clone(leaf) if nnx and isinstance(leaf, nnx.Module) else leaf
@@ -120,14 +124,18 @@ def _platform_of(tree: Tree) -> str:
 def _verdicts(jaxpr: core.Jaxpr, backward: bool) -> Iterator[Verdict]:
     """Differentiation adds a backward call, and casts or constants beside the forward one. Those get no line."""
     for eqn in jaxpr.eqns:
-        notes = [Verdict(*fields) for fields in _NOTE.findall(str(eqn.source_info.name_stack))]
-        is_call, is_derived = eqn.params.get("name") == "_run_body", backward or is_backward(eqn)
+        notes = _NOTE.findall(str(eqn.source_info.name_stack))
+        noted = Verdict(*notes[-1]) if notes else None
+        is_operation = noted is not None and eqn.params.get("name") == "_run_body"  # The jit in `dispatch.py`.
+        is_derived = backward or is_backward(eqn)
         if eqn.primitive in LATE_VERDICTS:
             verdict = LATE_VERDICTS[eqn.primitive](eqn)
-            is_gradient = verdict.operation.startswith(GRADIENT)
-            yield from [verdict] if (verdict.choice == "xla" if is_gradient else not is_derived) else []
-        elif notes and (is_call or (eqn.primitive.name == "scan" and notes[-1].operation.endswith("scan"))):
-            yield from notes[-1:] if not is_derived or notes[-1].operation.startswith(GRADIENT) else []
-        if not (notes and is_call):
+            if verdict.choice == "xla" if verdict.is_gradient else not is_derived:
+                yield verdict
+        elif noted and (noted.is_gradient or not is_derived):
+            is_unfused_scan = eqn.primitive.name == "scan" and noted.operation.endswith("scan")
+            if is_operation or is_unfused_scan:
+                yield noted
+        if not is_operation:
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from _verdicts(inner, is_derived)

@@ -8,7 +8,6 @@ import re
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import jax
 
@@ -24,7 +23,7 @@ class CompileError(NotImplementedError):
 
 
 @functools.cache
-def gpu() -> Any | None:
+def gpu() -> jax.Device | None:
     """This process's first NVIDIA GPU, or None."""
     try:
         return jax.local_devices(backend="cuda")[0]

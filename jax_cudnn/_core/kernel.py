@@ -11,27 +11,32 @@ import hashlib
 import math
 import operator
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar, cast
 
 import jax
 from jax import Array, ShapeDtypeStruct, lax
+from jax.core import ShapedArray
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from jax_cudnn._core import extension, sharding
+from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._core.sharding import Axes
 from jax_cudnn._core.types import Tree
 
 _PACKAGE = Path(__file__).parent.parent
 ONE_BATCH = Axes()
 MULTILINEAR: Final = None  # The reference of a kernel that is linear in each operand, and so is its own JVP.
-Takes = Callable[[Any, int, int], bool]
+Takes = Callable[[Any, int, int], bool]  # See `Kernel`. The first is an operation's own kind of `BaseProblem`.
+_Operand = TypeVar("_Operand")
+_Tangent = Array | ad.Zero
 
 
 class Results(NamedTuple):
@@ -46,7 +51,7 @@ class Results(NamedTuple):
 class Call:
     """All that is static in one use of a kernel."""
 
-    problem: Any  # A `BaseProblem`. Its repr names every field, and is the same in every process.
+    problem: BaseProblem  # Its repr names every field, and is the same in every process.
     operands: PyTreeDef  # The structure of (weights, rows).
     results: PyTreeDef  # The structure of Results.
     shapes: tuple[ShapeDtypeStruct, ...] = dataclasses.field(repr=False)  # Of the results, less their leading axes.
@@ -60,12 +65,13 @@ class Call:
     def result_has_rows(self) -> list[bool]:
         return _has_rows(self.results)
 
-    def model(self, operands: Sequence[Any]) -> Any:
+    def template(self, operands: Sequence[_Operand]) -> _Operand:
         """The first operand that has rows. The results take its leading axes, and its sharding of them."""
         return operands[self.operand_has_rows.index(True)]
 
 
 def _has_rows(structure: PyTreeDef) -> list[bool]:
+    """For each leaf. Only the first child, the weights or the sums, has no rows."""
     return [i >= structure.children()[0].num_leaves for i in range(structure.num_leaves)]
 
 
@@ -96,7 +102,7 @@ class Kernel:
         shapes: Callable[..., Results],
         launch: Callable[..., Results] | None,
         reference: Callable[..., Results] | None,
-        transpose: Callable[..., tuple[Any, Any]] | None = None,
+        transpose: Callable[..., tuple[Tree, Tree]] | None = None,
         takes: Takes | None = None,
         plain: Callable[..., Results] | None = None,
         reads: "Kernel | None" = None,
@@ -115,7 +121,7 @@ class Kernel:
             ad.primitive_transposes[self.primitive] = self._transpose
         mlir.register_lowering(self.primitive, self._lower)
 
-    def __call__(self, problem: Hashable, weights: Tree, rows: Tree, axes: Axes = ONE_BATCH) -> Results:
+    def __call__(self, problem: BaseProblem, weights: Tree, rows: Tree, axes: Axes = ONE_BATCH) -> Results:
         drop = lambda count: lambda a: ShapeDtypeStruct(a.shape[count:], a.dtype)
         one_batch = jax.tree.map(drop(axes.groups), weights), jax.tree.map(drop(axes.count(True) - 1), rows)
         shapes, results = jax.tree.flatten(self.shapes(problem, *one_batch))
@@ -124,7 +130,8 @@ class Kernel:
         return jax.tree.unflatten(results, self._bind(args, Call(problem, operands, results, tuple(shapes), axes)))
 
     def _bind(self, args: Sequence[Array], call: Call) -> list[Array]:
-        is_auto = sharding.is_left_to_xla(jax.typeof(call.model(args)).sharding.mesh)
+        """The parameter `marker` is for JAX alone, and every rule ignores it; see `sharding.NEEDS_DEVICES`."""
+        is_auto = sharding.is_left_to_xla(jax.typeof(call.template(args)).sharding.mesh)
         return self.primitive.bind(*args, call=call, marker=sharding.NEEDS_DEVICES if is_auto else None)
 
     def _eager(self, *args: Array, call: Call, marker: object) -> list[Array]:
@@ -138,18 +145,21 @@ class Kernel:
             raise FloatingPointError(f"invalid value ({' or '.join(kinds)}) encountered in {self.primitive.name}")
         return self._bind(args, call)
 
-    def _abstract_eval(self, *args: Any, call: Call, marker: object) -> list[Any]:
-        model = call.model(args)
+    def _abstract_eval(self, *args: ShapedArray, call: Call, marker: object) -> list[ShapedArray]:
+        template = call.template(args)
 
-        def result(shape: ShapeDtypeStruct, lead: int) -> Any:
-            placement = sharding.leading(model.sharding, lead)
-            full = model.shape[:lead] + shape.shape
-            return model.update(shape=full, dtype=shape.dtype, sharding=placement, weak_type=False)
+        def result(shape: ShapeDtypeStruct, lead: int) -> ShapedArray:
+            placement = sharding.leading(template.sharding, lead)
+            full = template.shape[:lead] + shape.shape
+            return template.update(shape=full, dtype=shape.dtype, sharding=placement, weak_type=False)
 
         return [result(s, call.axes.count(by_row)) for s, by_row in zip(call.shapes, call.result_has_rows)]
 
-    def _batch(self, args: Sequence[Array], dims: Sequence[int | None], *, call: Call, marker: object) -> Any:
-        shared = call.operand_has_rows.index(True)
+    def _batch(
+        self, args: Sequence[Array], dims: Sequence[int | None], *, call: Call, marker: object
+    ) -> tuple[list[Array], list[int]]:
+        """Adds a row axis if all mapped values can share the weights and there are no sums, and else a group axis."""
+        shared = call.operand_has_rows.index(True)  # So many operands are left as they are.
         if all(call.result_has_rows) and all(d is None for d in dims[:shared]):
             axis, axes = call.axes.groups, Axes(call.axes.groups, call.axes.rows + 1)
         else:
@@ -172,7 +182,9 @@ class Kernel:
             fn = wrap(fn)
         return jax.tree.leaves(fn(*call.operands.unflatten(args)))
 
-    def _jvp(self, primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, marker: object) -> Any:
+    def _jvp(
+        self, primals: Sequence[Array], tangents: Sequence[_Tangent], *, call: Call, marker: object
+    ) -> tuple[list[Array], list[_Tangent]]:
         out = self._bind(primals, call)
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
         replace = lambda new: [new.get(i, a) for i, a in enumerate(primals)]
@@ -183,7 +195,9 @@ class Kernel:
         _, dots = jax.jvp(lambda new: self._run_plain(*replace(new), call=call), (at,), (live,))
         return out, [*dots, *(ad.Zero(jax.typeof(r).to_tangent_aval()) for r in out[len(dots) :])]
 
-    def _transpose(self, cotangents: Sequence[Any], *args: Any, call: Call, marker: object) -> list[Array | None]:
+    def _transpose(
+        self, cotangents: Sequence[_Tangent], *args: Array | ad.UndefinedPrimal, call: Call, marker: object
+    ) -> list[Array | None]:
         assert self.transpose is not None
         given = call.results.unflatten(map(ad.instantiate_zeros, cotangents))
         out = self.transpose(call.problem, *call.operands.unflatten(args), given, call.axes)
@@ -191,7 +205,7 @@ class Kernel:
 
     def _run_launch(self, *args: Array, call: Call) -> list[Array]:
         """Merges the leading axes into `[G, B]`, launches, and parts them again."""
-        lead = call.model(args).shape[: call.axes.count(True)]
+        lead = call.template(args).shape[: call.axes.count(True)]
         shapes = [lead[: call.axes.count(r)] + s.shape for s, r in zip(call.shapes, call.result_has_rows)]
         if not math.prod(lead):
             return [jax.numpy.zeros(shape, s.dtype) for shape, s in zip(shapes, call.shapes)]
@@ -235,21 +249,24 @@ class Kernel:
         halves = zip(of_rows(0, rows // 2), of_rows(rows // 2, rows), call.result_has_rows)
         return [lax.concatenate([a, b], row_axis) if by_row else a + b for a, b, by_row in halves]
 
-    def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, call: Call, marker: object) -> Any:
+    def _lower(
+        self, ctx: mlir.LoweringRuleContext, *values: ir.Value, call: Call, marker: object
+    ) -> Sequence[ir.Value]:
         if self.launch is None:
             return mlir.lower_fun(partial(self._run_plain, call=call))(ctx, *values)
-        placement = call.model(ctx.avals_in).sharding
+        operands = cast(Sequence[ShapedArray], ctx.avals_in)
+        placement = call.template(operands).sharding
         # Under shard_map, custom_partitioning gets no mesh for the remaining axes; XLA replicates over them.
         devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
         is_split = devices > 1 and not placement.mesh.manual_axes
         is_auto = is_split and sharding.is_left_to_xla(placement.mesh)
-        if reason := _why_not_lowered(ctx, is_auto):
+        if reason := _why_not_lowered(ctx, operands, is_auto):
             raise NotImplementedError(f"{self.primitive.name}: {reason}")
         launch = partial(self._run_launch, call=call)
         if not is_split:
             return sharding.lower_on_device(launch, ctx, *values)
         describe = lambda avals, has_rows: [sharding.Layout(a.ndim, by_row) for a, by_row in zip(avals, has_rows)]
-        layouts = describe(ctx.avals_in, call.operand_has_rows), describe(ctx.avals_out, call.result_has_rows)
+        layouts = describe(operands, call.operand_has_rows), describe(ctx.avals_out, call.result_has_rows)
         split = sharding.Split(launch, call.axes, *layouts)
         if not is_auto:
             return mlir.lower_fun(partial(split.like, placement))(ctx, *values)
@@ -280,14 +297,14 @@ def _poison(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jax.numpy.full(shape, math.nan if jax.numpy.issubdtype(dtype, jax.numpy.floating) else -1, dtype)
 
 
-def _why_not_lowered(ctx: Any, is_auto: bool) -> str | None:
+def _why_not_lowered(ctx: mlir.LoweringRuleContext, operands: Sequence[ShapedArray], is_auto: bool) -> str | None:
     # A platform_dependent branch is told all of an export's platforms, not only its own.
     if extension.PLATFORM not in (platforms := ctx.module_context.platforms):
         return (
             f"implementations 'fused' and 'cudnn' need an NVIDIA GPU, and this call is for {', '.join(platforms)}; "
             "use implementation=None, or install jax-cudnn[cuda13] or [cuda12] on a machine with one"
         )
-    if any(jax.export.is_symbolic_dim(size) for a in ctx.avals_in for size in a.shape):
+    if any(jax.export.is_symbolic_dim(size) for a in operands for size in a.shape):
         return (
             "native kernels need static shapes, and vmap maps an axis of symbolic size; "
             "make that axis the batch, or use implementation='xla'"

@@ -1,12 +1,11 @@
 """Dtypes and precision, and how a bad row is marked on the device."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
 
 def to_int32(value: Array) -> Array:
@@ -22,7 +21,7 @@ def spoil(value: Array, bad: Array) -> Array:
     return value * lax.expand_dims(factor, range(1, value.ndim))
 
 
-def promote(*arrays: Any) -> np.dtype:
+def promote(*arrays: ArrayLike | DTypeLike) -> np.dtype:
     """The dtype that `jnp` gives mixed arrays or dtypes by default, whatever `jax_numpy_dtype_promotion` is."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*arrays)
@@ -33,7 +32,7 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
 
 
-def allows_tf32(value: Any) -> bool:
+def allows_tf32(value: PrecisionLike) -> bool:
     """Whether a checked `precision` lets float32 products round their factors to 11 bits."""
     if isinstance(value, tuple) and not isinstance(value, lax.DotAlgorithm):
         return all(map(allows_tf32, value))

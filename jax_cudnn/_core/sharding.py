@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_cudnn._core.types import Tree
 
@@ -19,6 +20,7 @@ _marker = custom_partitioning(lambda: ())
 _marker.def_partition(None, sharding_rule="->")
 NEEDS_DEVICES = jax.make_jaxpr(_marker)()
 _NO_MESH = AbstractMesh((), ())
+_Placed = Sequence[ShapeDtypeStruct]  # With the shardings that XLA proposes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Axes:
     rows: int = 1
 
     def count(self, by_row: bool) -> int:
+        """How many leading axes an array has: one with rows, or else a weight or a sum."""
         return self.groups + self.rows * by_row
 
 
@@ -37,7 +40,7 @@ def is_left_to_xla(mesh: AbstractMesh) -> bool:
     return not (mesh.manual_axes or mesh.are_all_axes_explicit)
 
 
-def in_mesh_of(arrays: Tree) -> AbstractContextManager[Any]:
+def in_mesh_of(arrays: Tree) -> AbstractContextManager[object]:
     """Enters the Explicit mesh that the arrays' types name, if the caller has set none. Some of `lax` needs that."""
     meshes = [mesh for a in jax.tree.leaves(arrays) if (mesh := jax.typeof(a).sharding.mesh).explicit_axes]
     is_unset = jax.sharding.get_abstract_mesh().empty
@@ -49,7 +52,7 @@ def leading(sharding: NamedSharding, axes: int) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:axes]))
 
 
-def align(weights: Tree, rows: Tree, batch_axes: int = 1) -> tuple[Any, Any]:
+def align(weights: Tree, rows: Tree, batch_axes: int = 1) -> tuple[Tree, Tree]:
     """Splits a tree of `[B, ...]` arrays like its first leaf's batch, replicates weights, and makes all vary alike.
 
     Only Explicit mesh axes and `shard_map` need this; elsewhere it changes nothing.
@@ -64,7 +67,9 @@ def align(weights: Tree, rows: Tree, batch_axes: int = 1) -> tuple[Any, Any]:
     return jax.tree.map(vary, (weights, rows)) if everywhere else (weights, rows)
 
 
-def lower_on_device(launch: Callable[..., Sequence[Array]], ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
+def lower_on_device(
+    launch: Callable[..., Sequence[Array]], ctx: mlir.LoweringRuleContext, *values: ir.Value
+) -> Sequence[ir.Value]:
     """Lowers `launch` on arrays whose types name no mesh, so that it never meets Explicit or varying axes."""
     with jax.sharding.use_abstract_mesh(_NO_MESH):
         plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
@@ -89,12 +94,12 @@ class Split:
     operands: Sequence[Layout]
     results: Sequence[Layout]
 
-    def like(self, model: NamedSharding, *args: Array) -> Sequence[Array]:
-        """For Explicit axes, where `model` is the sharding in the type of an array with rows."""
-        specs = lambda layouts: [placement.spec for placement in self._place(model, layouts)]
+    def like(self, template: NamedSharding, *args: Array) -> Sequence[Array]:
+        """For Explicit axes, where `template` is the sharding in the type of an array with rows."""
+        specs = lambda layouts: [placement.spec for placement in self._place(template, layouts)]
         # Without the jit, shard_map makes operands of the launch's constants, on which JAX 0.11.2's compiler crashes.
-        on_device = jax.jit(lambda *args: self._on_device(model, *args))
-        with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh):
+        on_device = jax.jit(lambda *args: self._on_device(template, *args))
+        with jax.sharding.use_abstract_mesh(template.mesh.abstract_mesh):
             placed = jax.sharding.reshard(list(args), specs(self.operands))
             return jax.shard_map(on_device, out_specs=specs(self.results), check_vma=False)(*placed)
 
@@ -103,17 +108,18 @@ class Split:
         layouts = [*self.operands, *self.results]
         first_with_rows = lambda arrays, layouts: next(a.sharding for a, of in zip(arrays, layouts) if of.by_row)
 
-        def partition(mesh: Any, operands: Any, results: Any) -> Any:
-            model = first_with_rows([*results, *operands], [*self.results, *self.operands])
+        def partition(mesh: Mesh, operands: _Placed, results: _Placed) -> tuple[object, ...]:
+            template = first_with_rows([*results, *operands], [*self.results, *self.operands])
 
             def on_device(*args: Array) -> list[Array]:
                 # Traced under the caller's mesh, this would emit constraints after XLA has resolved them all.
                 with jax.sharding.use_abstract_mesh(_NO_MESH):
-                    return self._on_device(model, *args)
+                    return self._on_device(template, *args)
 
-            return mesh, on_device, self._place(model, self.results), tuple(self._place(model, self.operands))
+            return mesh, on_device, self._place(template, self.results), tuple(self._place(template, self.operands))
 
-        def infer(mesh: Any, operands: Any, results: Any) -> Any:  # GSPMD asks this, where Shardy reads the rule.
+        def infer(mesh: Mesh, operands: _Placed, results: _Placed) -> list[NamedSharding]:
+            """GSPMD asks this, where Shardy reads the rule."""
             return self._place(first_with_rows(operands, self.operands), self.results)
 
         # The rule reads "s0 u0_1 u0_2, s0 s1 u1_2 -> ...": leading axes are sharded together, the others never.
@@ -133,9 +139,9 @@ class Split:
         )
         return sharded
 
-    def _place(self, model: NamedSharding, layouts: Sequence[Layout]) -> list[NamedSharding]:
-        return [leading(model, self.axes.count(layout.by_row)) for layout in layouts]
+    def _place(self, template: NamedSharding, layouts: Sequence[Layout]) -> list[NamedSharding]:
+        return [leading(template, self.axes.count(layout.by_row)) for layout in layouts]
 
-    def _on_device(self, model: NamedSharding, *args: Array) -> list[Array]:
-        across = tuple(jax.tree.leaves(tuple(model.spec)[self.axes.groups : self.axes.count(True)]))
+    def _on_device(self, template: NamedSharding, *args: Array) -> list[Array]:
+        across = tuple(jax.tree.leaves(tuple(template.spec)[self.axes.groups : self.axes.count(True)]))
         return [r if layout.by_row else lax.psum(r, across) for r, layout in zip(self.launch(*args), self.results)]
