@@ -1,6 +1,6 @@
 """Tokens, the blank and labels, for the sequence losses and decoders.
 
-Callers have labels as rows with lengths, as rows padded with negatives, or concatenated. Implementations get `Targets`.
+Labels are `Given` as rows with lengths, as rows padded with negatives, or concatenated. Implementations get `Targets`.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks, numerics
+from jax_cudnn._core.types import Checked
+
+
+class Given(NamedTuple):
+    """Labels and lengths as the caller gave them, in any integer type. Traced values may be out of range."""
+
+    labels: Array  # [B, L], or all rows' end to end.
+    frames: Array | None  # [B]
+    counts: Array | None  # [B]
 
 
 class Targets(NamedTuple):
@@ -35,7 +44,9 @@ def check_blank(name: str, blank: int, vocabulary: int, source: str = "logits") 
     return blank + vocabulary if blank < 0 else blank
 
 
-def check_logits(name: str, logits: ArrayLike, blank: int, time_major: bool) -> tuple[Any, tuple[int, int, int], int]:
+def check_logits(
+    name: str, logits: ArrayLike, blank: int, time_major: bool
+) -> tuple[Checked, tuple[int, int, int], int]:
     """Checks the scores of frames. Returns them, (B, T, V), and the blank counted from the start."""
     time_major = checks.static_bool(name, "time_major", time_major)
     logits = checks.floats(name, "logits", logits)
@@ -44,9 +55,9 @@ def check_logits(name: str, logits: ArrayLike, blank: int, time_major: bool) -> 
     return logits, (batch, frames, vocabulary), check_blank(name, blank, vocabulary)
 
 
-def check(
+def check_labels(
     name: str, labels: ArrayLike, lengths: ArrayLike | None, shape: tuple[int, int, int], blank: int, time_major: bool
-) -> tuple[Any, Any, int]:
+) -> tuple[Array, Array | None, int]:
     """Returns the labels, their lengths, and L: how many labels the implementations get for each row."""
     batch, frames, vocabulary = shape
     labels = checks.integers(name, "labels", labels)
@@ -67,27 +78,26 @@ def check(
     return narrow(labels), lengths, width
 
 
-def narrow(tokens: Any) -> Any:
+def narrow(tokens: Checked) -> Any:
     """Clips 64-bit NumPy tokens to 32 bits, as `jit` would wrap them into range."""
     if isinstance(tokens, np.ndarray) and tokens.itemsize == 8:
         return tokens.clip(-(2**31) if tokens.dtype.kind == "i" else 0, 2**31 - 1).astype(np.int32)
     return tokens
 
 
-def is_label(tokens: Any, vocabulary: int, blank: int) -> Any:
+def is_label(tokens: Checked, vocabulary: int, blank: int) -> Checked:
     """Which tokens a row may spell."""
     return (tokens >= 0) & (tokens < vocabulary) & (tokens != blank)
 
 
-def count_unpadded(labels: Array) -> Array:
+def count_unpadded(labels: Checked) -> Array:
     """Each row's length without its trailing negatives."""
     return jnp.where(labels < 0, 0, indices(labels.shape[1])[None] + 1).max(1, initial=0)
 
 
-def targets(
-    labels: Array, frames: Array | None, counts: Array | None, max_frames: int, vocabulary: int, blank: int
-) -> Targets:
+def targets(given: Given, max_frames: int, vocabulary: int, blank: int) -> Targets:
     """Fills in missing lengths, gives empty labels one column, and makes bad rows harmless."""
+    labels, frames, counts = given
     max_labels = labels.shape[1]
     counts = count_unpadded(labels) if counts is None else numerics.to_int32(counts)
     frames = jnp.full_like(counts, max_frames) if frames is None else numerics.to_int32(frames)
@@ -130,7 +140,7 @@ def check_rows(name: str, labels: ArrayLike, lengths: ArrayLike | None, vocabula
         _check_tokens(name, known, np.arange(known.shape[1]) < counts[:, None], vocabulary, blank)
 
 
-def _check_concatenated(name: str, labels: Any, total: int, vocabulary: int, blank: int) -> None:
+def _check_concatenated(name: str, labels: Checked, total: int, vocabulary: int, blank: int) -> None:
     size, known = labels.shape[0], checks.concrete(labels)
     mismatch = f"{name}: label_lengths sum to {total}; expected the number of concatenated labels"
     if not jax.export.is_symbolic_dim(size) and total > size:

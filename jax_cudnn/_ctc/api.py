@@ -1,7 +1,6 @@
 """The public CTC functions: argument checks, and what all implementations share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,10 @@ from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
+from jax_cudnn._core.transcripts import Given, Targets
+from jax_cudnn._core.types import Checked
 from jax_cudnn._ctc import cudnn, fused, paths, xla
-from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._ctc.problem import Problem
 
 
 def ctc_loss(
@@ -153,7 +154,7 @@ def ctc_label_spans(
     return paths.label_spans(logits, transcripts.narrow(path), lengths, size, blank, bool(time_major), normalize)
 
 
-def _check_path(name: str, path: Any, lengths: ArrayLike | None, vocabulary: int) -> None:
+def _check_path(name: str, path: Checked, lengths: ArrayLike | None, vocabulary: int) -> None:
     known = checks.concrete(path)
     frames = path.shape[1] if lengths is None else checks.concrete(lengths)
     if known is None or frames is None or jax.export.is_symbolic_dim(vocabulary):
@@ -173,41 +174,41 @@ def _check(
     time_major: bool,
     normalize: bool,
     zero_infinity: bool = False,
-) -> tuple[Any, ...]:
-    """Returns the problem and the four arrays."""
+) -> tuple[Problem, Checked, Given]:
+    """Returns the problem, the logits and the rest of the arrays."""
     logits, shape, blank = transcripts.check_logits(name, logits, blank, time_major)
     normalize = checks.static_bool(name, "normalize", normalize)
-    labels, label_lengths, width = transcripts.check(name, labels, label_lengths, shape, blank, time_major)
+    labels, label_lengths, width = transcripts.check_labels(name, labels, label_lengths, shape, blank, time_major)
     logit_lengths = checks.lengths(name, "logit_lengths", logit_lengths, *shape[:2])
     problem = Problem(shape, width, numerics.promote(logits), blank, bool(time_major), normalize, zero_infinity)
-    return problem, logits, labels, logit_lengths, label_lengths
+    return problem, logits, Given(labels, frames=logit_lengths, counts=label_lengths)
 
 
-def _canonical(
-    problem: Problem, logits: Array, labels: Array, frames: Array | None, count: Array | None
-) -> tuple[Array, Targets]:
+def _canonical(problem: Problem, logits: Array, given: Given) -> tuple[Array, Targets]:
     """Puts the batch first and the labels in rows, pads empty axes, and makes bad rows harmless."""
     logits = logits.swapaxes(0, 1) if problem.time_major else logits
     _, max_frames, vocabulary = problem.shape
-    if count is not None and labels.ndim == 1:
-        (labels, count), _ = sharding.align((labels, count), logits)
-        labels, count = transcripts.split(labels, count, problem.max_labels, vocabulary, problem.blank)
-    _, (logits, (labels, frames, count)) = sharding.align(None, (logits, (labels, frames, count)))
+    if given.labels.ndim == 1:
+        (labels, counts), _ = sharding.align((given.labels, given.counts), logits)
+        labels, counts = transcripts.split(labels, counts, problem.max_labels, vocabulary, problem.blank)
+        given = given._replace(labels=labels, counts=counts)
+    _, (logits, given) = sharding.align(None, (logits, given))
     if max_frames == 0:
         logits = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)])
-    return logits, transcripts.targets(labels, frames, count, max_frames, vocabulary, problem.blank)
+    return logits, transcripts.targets(given, max_frames, vocabulary, problem.blank)
 
 
-def _loss(run: Callable[..., Array], problem: Problem, *arrays: Any) -> Array:
-    loss = run(problem, *_canonical(problem, *arrays))
+def _loss(run: Callable[..., Array], problem: Problem, logits: Array, given: Given) -> Array:
+    loss = run(problem, *_canonical(problem, logits, given))
     return jnp.where(jnp.isposinf(loss), 0, loss) if problem.zero_infinity else loss
 
 
 def _align(
-    run: Callable[..., tuple[Array, Array]], problem: Problem, logits: Array, *arrays: Any
+    run: Callable[..., tuple[Array, Array]], problem: Problem, logits: Array, given: Given
 ) -> tuple[Array, Array]:
-    path, score = run(problem, *_canonical(problem, lax.stop_gradient(logits), *arrays))
-    return path[:, : problem.shape[1]], score
+    _, max_frames, _ = problem.shape
+    path, score = run(problem, *_canonical(problem, lax.stop_gradient(logits), given))
+    return path[:, :max_frames], score
 
 
 _LOSS = Operation("ctc_loss", _loss, {"fused": fused.LOSS, "cudnn": cudnn.LOSS, "xla": Implementation(xla.loss)})

@@ -9,10 +9,11 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.transcripts import Targets
 from jax_cudnn._core.types import Shaped
 from jax_cudnn._ctc import xla
-from jax_cudnn._ctc.plan import Plan
-from jax_cudnn._ctc.problem import Problem, Targets
+from jax_cudnn._ctc.plan import STRUCT_SIZES, Plan
+from jax_cudnn._ctc.problem import Problem
 from jax_cudnn._cuda.frames import strides, swap_if
 from jax_cudnn._cuda.softmax import MAX_VOCABULARY
 from jax_cudnn._cuda.wavefront import MAX_STEPS
@@ -21,8 +22,10 @@ _Buffer = Array | cuda.Output | None
 
 
 class _Workspace(NamedTuple):
+    """The struct `Workspace`. A kernel reads its arrays, and writes its `Output`s."""
+
     normalizers: Array
-    column: _Buffer = None
+    strip_edges: _Buffer = None
     ends: _Buffer = None
     inflows: _Buffer = None
     pointers: _Buffer = None
@@ -79,14 +82,17 @@ def _sweep(
     plan: Plan, batch: dict[str, Any], inflows: cuda.Output | None = None, pointers: cuda.Output | None = None
 ) -> _Workspace:
     """Normalizes the frames and sweeps the lattice: for the best path with `pointers`, or else for all paths."""
-    normalizers, ends = cuda.Output(plan.normalizers_shape, cuda.WORD), cuda.Output(plan.ends_shape, cuda.WORD)
+    normalizers, strip_edges, ends = (
+        cuda.Output(shape, cuda.WORD) for shape in (plan.normalizers_shape, plan.strip_edges_shape, plan.ends_shape)
+    )
     found = cuda.launch(*plan.normalizers(), batch, normalizers)[normalizers]
-    work = _Workspace(found, cuda.Output(plan.column_shape, cuda.WORD), ends, inflows, pointers)
-    out = cuda.launch(*plan.sweep("kPointers" if pointers else "kInflows" if inflows else "kNothing"), batch, work)
+    work = _Workspace(found, strip_edges, ends, inflows, pointers)
+    sweep = plan.sweep("kPointers" if pointers else "kInflows" if inflows else "kNothing")
+    out = cuda.launch(*sweep, batch, work, source=STRUCT_SIZES)
     return _Workspace(found, ends=out[ends], inflows=out[inflows], pointers=out[pointers])
 
 
-def _loss_shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -> tuple[Any, _Saved]:
+def _loss_shapes(problem: Problem, weights: None, logits: Shaped, targets: Targets) -> tuple[Shaped, _Saved]:
     plan = _plan(logits, targets, legs=2)
     losses = ShapeDtypeStruct((plan.rows,), np.float32)
     normalizers, shares = (ShapeDtypeStruct(shape, cuda.WORD) for shape in (plan.normalizers_shape, plan.shares_shape))
@@ -96,12 +102,12 @@ def _loss_shapes(problem: Problem, weights: None, logits: Shaped, targets: Targe
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, _Saved]:
     plan = _plan(logits, targets, legs=2)
     batch, losses = _batch(problem, plan, logits, targets), cuda.Output((plan.rows,), np.float32)
-    inflows, column, shares = (
+    inflows, strip_edges, shares = (
         cuda.Output(shape, cuda.WORD) if save else None
-        for shape in (plan.inflows_shape, plan.column_shape, plan.shares_shape)
+        for shape in (plan.inflows_shape, plan.strip_edges_shape, plan.shares_shape)
     )
     work = _sweep(plan, batch, inflows=inflows)
-    out = cuda.launch(*plan.shares(), batch, work._replace(column=column), losses, shares)
+    out = cuda.launch(*plan.shares(), batch, work._replace(strip_edges=strip_edges), losses, shares)
     return out[losses], _Saved(work.normalizers, out[shares], out[losses])
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cudnn._core import numerics, sharding
-from jax_cudnn._ctc.problem import indices
+from jax_cudnn._core.transcripts import indices
 
 
 class LabelSpans(NamedTuple):

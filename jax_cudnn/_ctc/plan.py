@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jax_cudnn._core import structs
+from jax_cudnn._core.structs import NORMALIZER, WIDE, Struct
 from jax_cudnn._cuda import Grid, ceil_div, ctype, wavefront
 from jax_cudnn._cuda.softmax import Softmax
 from jax_cudnn._cuda.wavefront import CHUNK, STRIP_WARPS
@@ -12,6 +14,8 @@ from jax_cudnn._cuda.wavefront import CHUNK, STRIP_WARPS
 _FRAME_WARPS = 4  # In a block that writes the gradient.
 _LARGE_TILE = 1024  # Tokens whose gradient one warp writes.
 _SMALL_TILE = 64  # For alphabets, which gain more from warps in flight than from wide loads.
+_PAIR, _INFLOW = Struct("ctc::Pair<Wide>", 4), Struct("ctc::Inflow", 2)
+STRUCT_SIZES = structs.assertions(NORMALIZER, WIDE, _PAIR, _INFLOW)
 
 
 class Launch(NamedTuple):
@@ -44,19 +48,19 @@ class Plan:
 
     @property
     def normalizers_shape(self) -> tuple[int, ...]:
-        return self.rows, self.frames, 2
+        return self.rows, self.frames, NORMALIZER.words
 
     @property
-    def column_shape(self) -> tuple[int, ...]:
-        return self.rows, self.legs, self.steps, 2
+    def strip_edges_shape(self) -> tuple[int, ...]:
+        return self.rows, self.legs, self.steps, WIDE.words
 
     @property
     def ends_shape(self) -> tuple[int, ...]:
-        return self.rows, self.legs, self.labels + 1, 4
+        return self.rows, self.legs, self.labels + 1, _PAIR.words
 
     @property
     def inflows_shape(self) -> tuple[int, ...]:
-        return self.rows, self.legs, self.steps, self.labels + 2, 2
+        return self.rows, self.legs, self.steps, self.labels + 2, _INFLOW.words
 
     @property
     def shares_shape(self) -> tuple[int, ...]:

@@ -5,9 +5,6 @@ import dataclasses
 import numpy as np
 
 from jax_cudnn._core.dispatch import BaseProblem
-from jax_cudnn._core.transcripts import Targets, indices
-
-__all__ = ["Problem", "Targets", "indices"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from jax_cudnn._core import logspace, numerics
 from jax_cudnn._core.logspace import Log
-from jax_cudnn._ctc.problem import Problem, Targets, indices
+from jax_cudnn._core.transcripts import Targets, indices
+from jax_cudnn._ctc.problem import Problem
 
 
 def _frames(problem: Problem, logits: Array, targets: Targets) -> tuple[Array, Array, Array]:

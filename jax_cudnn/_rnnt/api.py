@@ -1,16 +1,16 @@
 """The public transducer functions: argument checks, and what all implementations share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
-from jax_cudnn._core.transcripts import Targets
+from jax_cudnn._core.transcripts import Given, Targets
 from jax_cudnn._rnnt import fused, joint, xla
 from jax_cudnn._rnnt.problem import Features, JointProblem, Problem, Projection
 
@@ -50,11 +50,12 @@ def rnnt_loss(
     name = "rnnt_loss"
     scores = checks.floats(name, "logits", logits)
     checks.rank(name, "logits", scores, 4, "[B, T, U+1, V]")
-    blank = transcripts.check_blank(name, blank, scores.shape[3])
+    batch, frames, columns, vocabulary = scores.shape
+    blank = transcripts.check_blank(name, blank, vocabulary)
     zero_infinity = checks.static_bool(name, "zero_infinity", zero_infinity)
-    problem = Problem(scores.shape, numerics.promote(scores), blank, zero_infinity)
-    integers = _check_labels(name, problem, labels, logit_lengths, label_lengths, "logits")
-    return _LOSS(problem, scores, integers, implementation=implementation)
+    problem = Problem((batch, frames, columns, vocabulary), numerics.promote(scores), blank, zero_infinity)
+    given = _check_labels(name, problem, labels, logit_lengths, label_lengths, "logits")
+    return _LOSS(problem, scores, given, implementation=implementation)
 
 
 def rnnt_joint_loss(
@@ -65,7 +66,7 @@ def rnnt_joint_loss(
     labels: ArrayLike,
     *,
     activation: str = "tanh",
-    precision: Any = None,
+    precision: PrecisionLike = None,
     logit_lengths: ArrayLike | None = None,
     label_lengths: ArrayLike | None = None,
     blank: int = 0,
@@ -105,8 +106,8 @@ def rnnt_joint_loss(
         activation=activation,
         precision=checks.precision(name, precision),
     )
-    integers = _check_labels(name, problem, labels, logit_lengths, label_lengths, "predictor")
-    return _JOINT_LOSS(problem, projection, features, integers, implementation=implementation)
+    given = _check_labels(name, problem, labels, logit_lengths, label_lengths, "predictor")
+    return _JOINT_LOSS(problem, projection, features, given, implementation=implementation)
 
 
 def _check_joint(
@@ -130,8 +131,8 @@ def _check_joint(
 
 def _check_labels(
     name: str, problem: Problem, labels: ArrayLike, frames: ArrayLike | None, counts: ArrayLike | None, source: str
-) -> tuple[Any, Any, Any]:
-    """Returns the labels and both lengths. `source` is the argument that gives U."""
+) -> Given:
+    """`source` is the argument that gives U."""
     batch, max_frames, columns, vocabulary = problem.shape
     labels = checks.integers(name, "labels", labels)
     checks.rank(name, "labels", labels, 2, "[B, U]")
@@ -143,11 +144,11 @@ def _check_labels(
         )
     counts = checks.lengths(name, "label_lengths", counts, batch, labels.shape[1])
     transcripts.check_rows(name, labels, counts, vocabulary, problem.blank)
-    return transcripts.narrow(labels), checks.lengths(name, "logit_lengths", frames, batch, max_frames), counts
+    return Given(transcripts.narrow(labels), checks.lengths(name, "logit_lengths", frames, batch, max_frames), counts)
 
 
-def _targets(problem: Problem, labels: Array, frames: Array | None, counts: Array | None) -> Targets:
-    return transcripts.targets(labels, frames, counts, problem.shape[1], problem.shape[3], problem.blank)
+def _targets(problem: Problem, given: Given) -> Targets:
+    return transcripts.targets(given, problem.max_frames, problem.vocabulary, problem.blank)
 
 
 def _with_a_frame(by_frame: Array) -> Array:
@@ -158,24 +159,18 @@ def _finish(problem: Problem, loss: Array) -> Array:
     return jnp.where(jnp.isposinf(loss), 0, loss) if problem.zero_infinity else loss
 
 
-def _loss(
-    run: Callable[..., Array], problem: Problem, logits: Array, integers: tuple[Array, Array | None, Array | None]
-) -> Array:
-    _, (logits, integers) = sharding.align(None, (logits, integers))
-    return _finish(problem, run(problem, _with_a_frame(logits), _targets(problem, *integers)))
+def _loss(run: Callable[..., Array], problem: Problem, logits: Array, given: Given) -> Array:
+    _, (logits, given) = sharding.align(None, (logits, given))
+    return _finish(problem, run(problem, _with_a_frame(logits), _targets(problem, given)))
 
 
 def _joint_loss(
-    run: Callable[..., Array],
-    problem: JointProblem,
-    projection: Projection,
-    features: Features,
-    integers: tuple[Array, Array | None, Array | None],
+    run: Callable[..., Array], problem: JointProblem, projection: Projection, features: Features, given: Given
 ) -> Array:
     projection, features = jax.tree.map(lambda a: a.astype(problem.dtype), (projection, features))
-    projection, (features, integers) = sharding.align(projection, (features, integers))
+    projection, (features, given) = sharding.align(projection, (features, given))
     features = features._replace(encoder=_with_a_frame(features.encoder))
-    return _finish(problem, run(problem, projection, features, _targets(problem, *integers)))
+    return _finish(problem, run(problem, projection, features, _targets(problem, given)))
 
 
 _LOSS = Operation("rnnt_loss", _loss, {"fused": fused.LOSS, "xla": Implementation(xla.loss)})

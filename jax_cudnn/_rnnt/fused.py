@@ -1,5 +1,7 @@
 """`rnnt_loss` through our own kernels."""
 
+import math
+
 from jax import Array
 
 from jax_cudnn import _cuda as cuda
@@ -12,8 +14,9 @@ from jax_cudnn._rnnt.problem import Problem
 
 
 def _given(logits: Array) -> Logits:
-    given = Logits(f"rnnt::GivenLogits<{cuda.ctype(logits.dtype)}>", {}, logits.shape, logits.dtype)
-    return given._replace(fields={"nodes": {"size": given.nodes}, "values": logits, "vocabulary": logits.shape[-1]})
+    *nodes, vocabulary = logits.shape
+    fields = {"nodes": {"size": math.prod(nodes)}, "values": logits, "vocabulary": vocabulary}
+    return Logits(f"rnnt::GivenLogits<{cuda.ctype(logits.dtype)}>", fields, logits.shape, logits.dtype)
 
 
 def _forward(problem: Problem, weights: None, logits: Array, targets: Targets, save: bool) -> tuple[Array, Saved]:

@@ -3,8 +3,8 @@
 Arrays have a leading axis of groups, G, as in any launch with weights. A tile has `size` nodes of each group.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,15 +24,24 @@ from jax_cudnn._rnnt.problem import Features, JointProblem, Projection
 # A tile has this share of the network's values, but within these bounds.
 TILE_SHARE, SMALL_TILE, LARGE_TILE = 16, 2**22, 2**25
 _ALIGNMENT = 8  # Of D, V and a tile's nodes, for the tensor cores.
-_PRODUCT_BLOCK, _PART_NODES = 128 * 128, 1024  # What a multiprocessor takes of the kernel's gradient.
+_PRODUCT_BLOCK = 128 * 128  # The elements of the weights' gradient that keep one multiprocessor busy.
+_PART_NODES = 1024  # The fewest in a part of that gradient's sum.
 _FLOAT16_TOP = 14  # The exponent that the largest cotangent is scaled to.
 Carry = TypeVar("Carry")
 
 
 class _Tile(NamedTuple):
-    nodes: dict[str, Any]  # The struct `Tile`.
+    nodes: Mapping[str, object]  # The struct `Tile`.
     hidden: Array  # [G, size, D]
     logits: Logits
+
+
+class _Sums(NamedTuple):
+    """The gradients of the tiles so far, in float32."""
+
+    kernel: Array  # [G, parts, D, V]
+    bias: Array
+    features: Features
 
 
 class _Network:
@@ -41,19 +50,20 @@ class _Network:
     def __init__(self, problem: JointProblem, projection: Projection, features: Features, targets: Targets) -> None:
         self.problem, self.batch = problem, Batch(problem, targets)
         self.groups, self.rows = targets.frames.shape
-        self.width, vocabulary = (cuda.round_up(max(n, 1), _ALIGNMENT) for n in (problem.width, problem.shape[3]))
+        self.width, vocabulary = (cuda.round_up(max(n, 1), _ALIGNMENT) for n in (problem.width, problem.vocabulary))
         self.kernel = cuda.pad(projection.kernel, {1: self.width, 2: vocabulary})
         self.features = Features(*(cuda.pad(a, {-1: self.width}) for a in features))
-        bias = jnp.zeros((self.groups, problem.shape[3])) if projection.bias is None else projection.bias
-        padding = (0, 0), (0, vocabulary - problem.shape[3])
+        bias = jnp.zeros((self.groups, problem.vocabulary)) if projection.bias is None else projection.bias
+        padding = (0, 0), (0, vocabulary - problem.vocabulary)
         self.bias = jnp.pad(bias.astype(np.float32), padding, constant_values=-np.inf)
+        # As in the struct `Tile`: the number of each row's first real node, and then their total.
         self.starts = jnp.pad(jnp.cumsum(targets.frames * (targets.counts + 1), 1, np.int32), [(0, 0), (1, 0)])
 
         self.most_nodes = self.rows * self.batch.max_frames * self.batch.columns
         per_node = self.groups * max(self.width, vocabulary)
         values = min(max(self.most_nodes * per_node // TILE_SHARE, SMALL_TILE), LARGE_TILE)
         size = min(max(values // per_node, 1), self.most_nodes)
-        # The kernel's gradient is a small matrix and a long sum, so it is cut into parts that fill the GPU.
+        # Split-K: the weights' gradient is a small matrix and a long sum, so that is cut into parts that fill the GPU.
         spare = cuda.target().multiprocessors * _PRODUCT_BLOCK // self.kernel.size
         self.parts = max(min(spare, size // _PART_NODES), 1)
         self.size = cuda.round_up(size, self.parts * _ALIGNMENT)
@@ -92,7 +102,9 @@ class _Network:
         fields = {"nodes": nodes, "products": products, "bias": self.bias, "vocabulary": products.shape[-1]}
         return _Tile(nodes, hidden, Logits("rnnt::TileLogits", fields, products.shape, products.dtype))
 
-    def _launch(self, name: str, grid: cuda.Grid, nodes: dict[str, Any], *more: Any) -> dict[Any, Any]:
+    def _launch(
+        self, name: str, grid: cuda.Grid, nodes: Mapping[str, object], *more: object
+    ) -> dict[cuda.Output, Array]:
         kernel = f"rnnt::{name}<{cuda.ctype(self.problem.dtype)}, rnnt::{self.problem.activation.title()}>"
         arguments = self.batch.fields, nodes, self.features, self.width, *more
         return cuda.launch("_rnnt/kernels/joint.cuh", kernel, grid, *arguments)
@@ -121,13 +133,12 @@ def _backward(
     network, scale = _Network(problem, projection, features, targets), _scale(cotangents, problem.dtype)
     scaled = cotangents * scale[:, None]
 
-    def add(tile: _Tile, sums: tuple[Array, Array, Features]) -> tuple[Array, Array, Features]:
-        d_kernel, d_bias, d_features = sums
+    def add(tile: _Tile, sums: _Sums) -> _Sums:
         d_logits = network.batch.gradient(tile.logits, saved, scaled)
-        return (
-            d_kernel + network.kernel_gradient(tile, d_logits),
-            d_bias + d_logits.sum(1, np.float32),
-            network.add_feature_gradients(tile, d_logits, d_features),
+        return _Sums(
+            sums.kernel + network.kernel_gradient(tile, d_logits),
+            sums.bias + d_logits.sum(1, np.float32),
+            network.add_feature_gradients(tile, d_logits, sums.features),
         )
 
     def finish(total: Array, like: Array, is_bad: Array) -> Array:
@@ -136,7 +147,7 @@ def _backward(
 
     zeros = lambda a: jnp.zeros(a.shape, np.float32)
     in_parts = jnp.zeros((network.groups, network.parts, *network.kernel.shape[1:]), np.float32)
-    start = in_parts, zeros(network.bias), jax.tree.map(zeros, network.features)
+    start = _Sums(in_parts, zeros(network.bias), jax.tree.map(zeros, network.features))
     d_kernel, d_bias, d_features = network.fold(add, start)
     d_projection, is_bad = Projection(d_kernel.sum(1), None if projection.bias is None else d_bias), targets.counts < 0
     return (

@@ -2,19 +2,22 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._core import structs
+from jax_cudnn._core.structs import NORMALIZER, WIDE, Struct
 from jax_cudnn._core.transcripts import Targets
-from jax_cudnn._core.types import Tree
+from jax_cudnn._core.types import Shaped, Tree
 from jax_cudnn._cuda import wavefront
 from jax_cudnn._cuda.softmax import MAX_VOCABULARY, Softmax
 from jax_cudnn._rnnt.problem import Problem
 
 _MAX_NODES = 2**30
+_MOVES, _SHARES, _INFLOW = Struct("rnnt::Moves<Wide>", 4), Struct("rnnt::Moves<float>", 2), Struct("float", 1)
 
 
 def declines(problem: Problem) -> str | None:
@@ -30,29 +33,29 @@ def declines(problem: Problem) -> str | None:
 
 def takes(problem: Problem, groups: int, rows: int) -> bool:
     """As in `Kernel`."""
-    return groups * rows * math.prod(problem.shape[1:3]) <= _MAX_NODES
+    return groups * rows * problem.max_frames * problem.columns <= _MAX_NODES
 
 
 class Found(NamedTuple):
     """What the first pass over the logits finds at each node."""
 
-    normalizers: Any
-    moves: Any
+    normalizers: Array
+    moves: Array
 
 
 class Saved(NamedTuple):
     """What the backward pass needs."""
 
-    normalizers: Any
-    shares: Any
-    losses: Any
+    normalizers: Shaped
+    shares: Shaped
+    losses: Shaped
 
 
 class Logits(NamedTuple):
     """A struct of `kernels/logits.cuh`."""
 
     ctype: str
-    fields: dict[str, Any]
+    fields: dict[str, object]
     shape: tuple[int, ...]  # The last axis is the tokens'.
     dtype: np.dtype
 
@@ -74,14 +77,14 @@ class Batch:
 
     @property
     def max_frames(self) -> int:
-        return max(self.problem.shape[1], 1)
+        return max(self.problem.max_frames, 1)
 
     @property
     def columns(self) -> int:
-        return self.problem.shape[2]
+        return self.problem.columns
 
     @property
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, object]:
         """The first parameter of every kernel."""
         sizes = {"max_frames": self.max_frames, "columns": self.columns, "max_labels": self.targets.labels.shape[-1]}
         return self.targets._asdict() | sizes | {"blank": self.problem.blank}
@@ -89,15 +92,17 @@ class Batch:
     @property
     def found(self) -> Found:
         """As shapes."""
-        return Found(self._by_node(2), self._by_node(4))
+        return Found._make([self._by_node(NORMALIZER), self._by_node(_MOVES)])
 
     @property
     def saved(self) -> Saved:
         """As shapes."""
-        return Saved(self.found.normalizers, self._by_node(2), ShapeDtypeStruct(self.targets.frames.shape, np.float32))
+        return Saved(
+            self.found.normalizers, self._by_node(_SHARES), ShapeDtypeStruct(self.targets.frames.shape, np.float32)
+        )
 
-    def _by_node(self, words: int) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((*self.targets.frames.shape, self.max_frames, self.columns, words), cuda.WORD)
+    def _by_node(self, struct: Struct) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((*self.targets.frames.shape, self.max_frames, self.columns, struct.words), cuda.WORD)
 
     def find_moves(self, logits: Logits, so_far: Found | None = None) -> Found:
         """Adds these logits' nodes to those found so far."""
@@ -110,12 +115,21 @@ class Batch:
     def sweep(self, found: Found, save: bool) -> tuple[Array, Saved]:
         """The losses and, if asked to `save` them, the moves' shares."""
         rows, steps = self.targets.frames.size, cuda.round_up(self.max_frames + self.columns - 1, wavefront.CHUNK)
-        inflows, shares = (cuda.Output.like(like) if save else None for like in (self._by_node(1), self.saved.shares))
-        losses, edges = cuda.Output.like(self.saved.losses), cuda.Output((rows, steps, 2), cuda.WORD)
-        lattice = dict(moves=found.moves, inflows=inflows, shares=shares, losses=losses, edges=edges, max_steps=steps)
+        inflows = cuda.Output.like(self._by_node(_INFLOW)) if save else None
+        shares = cuda.Output.like(self.saved.shares) if save else None
+        losses = cuda.Output.like(self.saved.losses)
+        lattice = {
+            "moves": found.moves,
+            "inflows": inflows,
+            "shares": shares,
+            "losses": losses,
+            "strip_edges": cuda.Output((rows, steps, WIDE.words), cuda.WORD),
+            "max_steps": steps,
+        }
         kernel = f"rnnt::Sweep<{wavefront.CHUNK}, {wavefront.STRIP_WARPS}>"
         grid = cuda.Grid(rows, wavefront.threads(self.columns))
-        out = cuda.launch("_rnnt/kernels/sweep.cuh", kernel, grid, self.fields, lattice)
+        sizes = structs.assertions(NORMALIZER, WIDE, _MOVES, _SHARES)
+        out = cuda.launch("_rnnt/kernels/sweep.cuh", kernel, grid, self.fields, lattice, source=sizes)
         return out[losses], Saved(found.normalizers, out[shares], out[losses])
 
     def gradient(self, logits: Logits, saved: Saved, cotangents: Array) -> Array:
@@ -129,7 +143,7 @@ class Batch:
         return cuda.launch("_rnnt/kernels/logits.cuh", kernel, grid, *arguments)[gradient]
 
 
-def shapes(problem: Problem, weights: Tree, inputs: Tree, targets: Targets) -> tuple[Any, Saved]:
+def shapes(problem: Problem, weights: Tree, inputs: Tree, targets: Targets) -> tuple[Shaped, Saved]:
     """As in `Differentiable`."""
     saved = Batch(problem, targets).saved
     return saved.losses, saved

@@ -19,6 +19,18 @@ class Problem(BaseProblem):
     blank: int  # In 0..V-1.
     zero_infinity: bool
 
+    @property
+    def max_frames(self) -> int:
+        return self.shape[1]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[2]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.shape[3]
+
 
 @dataclasses.dataclass(frozen=True)
 class JointProblem(Problem):

@@ -41,12 +41,12 @@ def _moves(problem: Problem, logits: Array, labels: Array, is_real: Array, is_ba
 
 
 def _next_labels(problem: Problem, targets: Targets) -> Array:
-    return jnp.pad(targets.labels, (0, 1), constant_values=problem.blank)[: problem.shape[2]]
+    return jnp.pad(targets.labels, (0, 1), constant_values=problem.blank)[: problem.columns]
 
 
 def _real_axes(problem: Problem, frames: int, targets: Targets) -> tuple[Array, Array]:
     """Which frames and which columns are no padding. A bad row has none."""
-    return indices(frames) < targets.frames, indices(problem.shape[2]) <= targets.counts
+    return indices(frames) < targets.frames, indices(problem.columns) <= targets.counts
 
 
 def loss(problem: Problem, logits: Array, targets: Targets) -> Array:

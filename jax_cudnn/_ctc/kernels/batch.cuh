@@ -4,8 +4,11 @@
 //   alignment  Normalizers -> Sweep -> Path
 //
 // A row's lattice has count + 1 pairs of states: label j, and the blank before it. The loss cuts a row in two legs,
-// which run at the same time: one forward from the start, and one from the end with time and labels reversed. They meet
-// at the middle frame, and the gradient is traced back out from there. An alignment is one forward leg.
+// which run at the same time: one forward from the start (Graves's alpha), and one from the end with time and labels
+// reversed (his beta). They meet at the middle frame. An alignment is one forward leg: the Viterbi algorithm.
+//
+// Neither alpha nor beta is stored. The sweep records each state's inflow, the fraction of its probability that came
+// from other states. Tracing those back from the middle gives each state's share: its posterior at that frame.
 #pragma once
 
 #include "_cuda/kernels/softmax.cuh"
@@ -25,7 +28,7 @@ struct Batch {
   bool normalize;  // Whether each frame goes through a softmax. If not, its normalizer is 0, or NaN as usual.
 };
 
-// Of the probability that reaches a pair's blank and its label at one frame, the parts that come from other states.
+// Of the probability that reaches a pair's blank and its label at one frame, the fractions that come from other states.
 struct alignas(8) Inflow {
   float blank, label;
 };
@@ -38,7 +41,7 @@ struct Pair {
 // What a kernel does not use is null.
 struct Workspace {
   const Normalizer* normalizers;  // [B, T]
-  void* column;                   // [B, legs, S] Wide or float: what a strip hands to the next, within a kernel.
+  void* strip_edges;              // [B, legs, S] Wide or float: what a strip hands to the next, within a kernel.
   void* ends;                     // [B, legs, L + 1] Pair of Wide or float: the states after a leg's last step.
   Inflow* inflows;                // [B, 2, S, L + 2], or null if no gradient is wanted.
   uint32_t* pointers;             // [B, chunks, L + 1], two bits a step: whether the blank, and the label, was entered.

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
   const int count = leg.count, chunks = leg.steps / kChunk;
   const Logit* logits = static_cast<const Logit*>(batch.logits) + leg.row * batch.row_stride;
   const Normalizer* normalizers = work.normalizers + leg.row * batch.max_frames;
-  Value* column = static_cast<Value*>(work.column) + leg.index * leg.max_steps;
+  Value* strip_edge = static_cast<Value*>(work.strip_edges) + leg.index * leg.max_steps;
   // Padding loads a real frame too, because a load with a condition would make the thread wait for it.
   auto nearest = [&](int t) -> unsigned { return max(min(t, leg.frames - 1), 0); };
   auto load = [stride = unsigned(batch.frame_stride * sizeof(Logit))](const Logit* token, unsigned t) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
       for (int k = 0; k < kChunk; ++k) next_logits[k] = load(own_token, nearest(t + k * direction));
       next_blank = load(logits + batch.blank, nearest(t + own * direction));
       next_peak = normalizers[nearest(t + own * direction)].peak;
-      next_edge = column[start + own];  // Only the first warp of a later strip uses it.
+      next_edge = strip_edge[start + own];  // Only the first warp of a later strip uses it.
     };
     fetch(0);
 
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Sweep(Batch batch, Workspac
       if (kRecord == Record::kPointers && pair <= count) work.pointers[place * pairs + pair] = pointers;
       __syncwarp();
       if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk)
-        column[chunk * kChunk + lane] = edge[1][lane];
+        strip_edge[chunk * kChunk + lane] = edge[1][lane];
     });
 
     if (pair <= count) static_cast<Pair<Value>*>(work.ends)[leg.index * pairs + pair] = {blank, label};

@@ -41,15 +41,14 @@ __device__ inline double LogSums(const Batch& batch, const Workspace& work, cons
 // The probabilities of the paths that are at each of a pair's states at the middle frame.
 __device__ inline Pair<Wide> Meet(const Batch& batch, const Workspace& work, const Leg& leg, int pair) {
   const auto* ends = static_cast<const Pair<Wide>*>(work.ends);
-  const Pair<Wide>*own = ends + leg.index * (batch.max_labels + 1),
-        *other = ends + (leg.index ^ 1) * (batch.max_labels + 1);
-  auto times = [](Wide a, Wide b) { return Wide{a.mantissa * b.mantissa, a.exponent + b.exponent}; };
-  const Wide never{1, -kInfinity};
-  return {pair <= leg.count ? times(own[pair].blank, other[leg.count - pair].blank) : never,
-          pair < leg.count ? times(own[pair].label, other[leg.count - 1 - pair].label) : never};
+  const Pair<Wide>* own = ends + leg.index * (batch.max_labels + 1);
+  const Pair<Wide>* other = ends + (leg.index ^ 1) * (batch.max_labels + 1);
+  const Wide never = PathSums::Never();
+  return {pair <= leg.count ? PathSums::Times(own[pair].blank, other[leg.count - pair].blank) : never,
+          pair < leg.count ? PathSums::Times(own[pair].label, other[leg.count - 1 - pair].label) : never};
 }
 
-// Finds the loss where the legs meet. Then it pours one unit of probability from there back through the inflows, one
+// Finds the loss where the legs meet. Then it sends one unit of probability from there back through the inflows, one
 // block to a leg (see wavefront.cuh). What a label holds at a frame is its share. Shares lie in 0..1, so plain floats
 // serve, and they sum to 1 however the sweep rounded.
 //
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Shares(Batch batch, Workspa
   if (reports) losses[leg.row] = batch.normalize && loss <= 0 ? 0 : loss;
   if (!work.inflows || !isfinite(loss)) return;
 
-  float* column = static_cast<float*>(work.column) + leg.index * leg.max_steps;
+  float* strip_edge = static_cast<float*>(work.strip_edges) + leg.index * leg.max_steps;
   for (int first = count / width * width; first >= 0; first -= width) {
     const int pair = first + threadIdx.x, warps = BusyWarps(first, count), lag = warps - 1 - warp;
     const float may_skip = leg.MaySkip(pair);
@@ -97,7 +96,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Shares(Batch batch, Workspa
       const Inflow* source = work.inflows + (leg.index * leg.max_steps + start) * stride + min(pair, count);
 #pragma unroll
       for (int k = 0; k < kChunk; ++k, source += stride) next_inflows[k] = *source;
-      next_edge = column[start + lane % kChunk];  // Only the last warp of an earlier strip uses it.
+      next_edge = strip_edge[start + lane % kChunk];  // Only the last warp of an earlier strip uses it.
     };
     fetch((chunks - 1) * kChunk);
 
@@ -128,12 +127,12 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) Shares(Batch batch, Workspa
         for (int k = kChunk - 1; k >= 0; --k, out += batch.max_labels) *out = held[k];
       }
       __syncwarp();
-      if (warp == 0 && first > 0 && lane < kChunk) column[start + lane] = edge[0][lane];
+      if (warp == 0 && first > 0 && lane < kChunk) strip_edge[start + lane] = edge[0][lane];
     });
   }
 }
 
-// Follows the pointers, one warp to a row. A path moves at most one pair a frame, so the 32 pairs that end at its
+// Follows the back pointers, one warp to a row. A path moves at most one pair a frame, so the 32 pairs that end at its
 // place cover this chunk and the next: each lane fetches one of them, a chunk ahead.
 //
 //   scores  [B]

@@ -41,11 +41,11 @@ __global__ void Activate(Batch batch, Tile tile, Features<const T> features, int
   }
   const int64_t frame = node.row * batch.max_frames + node.t, column = node.row * batch.columns + node.u;
   for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) {
-    const Values heard = reinterpret_cast<const Values*>(features.encoder)[frame * packs + pack];
-    const Values spelled = reinterpret_cast<const Values*>(features.predictor)[column * packs + pack];
+    const Values of_frame = reinterpret_cast<const Values*>(features.encoder)[frame * packs + pack];
+    const Values of_column = reinterpret_cast<const Values*>(features.predictor)[column * packs + pack];
     Values result;
 #pragma unroll
-    for (int k = 0; k < kSize; ++k) result.at[k] = Activation::Of(float(heard.at[k]) + float(spelled.at[k]));
+    for (int k = 0; k < kSize; ++k) result.at[k] = Activation::Of(float(of_frame.at[k]) + float(of_column.at[k]));
     out[pack] = result;
   }
 }

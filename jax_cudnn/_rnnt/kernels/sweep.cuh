@@ -6,23 +6,24 @@
 //       1       1   2   3      A label moves right, to the next thread.
 //       2       2   3   4
 //
-// The sweep records each node's inflow: the part of its probability that came by a label. For the gradient, one unit of
-// probability is then poured from the end back through the inflows. What takes a move is that move's share. Shares lie
-// in 0..1, so plain floats serve, and they sum to 1 however the sweep rounded. No atomics: every run gives the same
-// bits.
+// The sweep finds Graves's alpha, but stores only each node's inflow: the fraction of its probability that came by a
+// label. For the gradient, one unit of probability is then sent from the end back through the inflows. What takes a
+// move is that move's share: its posterior. Shares lie in 0..1, so plain floats serve, and they sum to 1 however the
+// sweep rounded. No atomics: every run gives the same bits.
 #pragma once
 
 #include "_rnnt/kernels/nodes.cuh"
 
 namespace jax_cudnn::rnnt {
 
-// All but `losses` and `edges` are [B, T, U + 1], by `Place`. Without a gradient, `inflows` and `shares` are null.
+// All but `losses` and `strip_edges` are [B, T, U + 1], by `Place`. Without a gradient, `inflows` and `shares` are
+// null.
 struct Lattice {
   const Moves<Wide>* moves;
   float* inflows;
   Moves<float>* shares;  // Written only where the loss is finite.
   float* losses;         // [B]
-  Wide* edges;           // [B, max_steps]: what a strip hands to the next.
+  Wide* strip_edges;     // [B, max_steps]: what a strip hands to the next.
   int max_steps;
 };
 
@@ -56,7 +57,7 @@ __device__ float SumPaths(const Batch& batch, const Lattice& lattice, int count,
   __shared__ Wide edges[2][kMaxWarps + 1][kChunk];  // What enters each warp from its left, at each step.
   __shared__ float loss;
   const int warp = WarpIndex(), lane = threadIdx.x % 32;
-  Wide* handed = lattice.edges + int64_t(blockIdx.x) * lattice.max_steps;
+  Wide* strip_edge = lattice.strip_edges + int64_t(blockIdx.x) * lattice.max_steps;
   bool has_nan = false;
 
   for (int first = 0; first <= count; first += blockDim.x) {
@@ -65,13 +66,13 @@ __device__ float SumPaths(const Batch& batch, const Lattice& lattice, int count,
     Wide reached = column.u == 0 ? PathSums::Certain() : PathSums::Never();
     Moves<Wide> next[kChunk];
     column.ForEach(0, [&](int k, int place) { next[k] = lattice.moves[place]; });
-    Wide next_edge = handed[lane % kChunk];  // Only the first warp of a later strip uses it.
+    Wide next_edge = strip_edge[lane % kChunk];  // Only the first warp of a later strip uses it.
 
     Wavefront(warp, warps, chunks, [&](int chunk) {
       const int start = chunk * kChunk;
       Wide(*edge)[kChunk] = edges[chunk % 2] + warp;
       if (threadIdx.x < kChunk) edge[0][lane] = first > 0 ? next_edge : PathSums::Never();
-      next_edge = handed[min(chunk + 1, chunks - 1) * kChunk + lane % kChunk];
+      next_edge = strip_edge[min(chunk + 1, chunks - 1) * kChunk + lane % kChunk];
       __syncwarp();
       float inflows[kChunk];
       column.ForEach(start + kChunk, [&](int k, int place_ahead) {
@@ -91,7 +92,8 @@ __device__ float SumPaths(const Batch& batch, const Lattice& lattice, int count,
         });
       }
       __syncwarp();
-      if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk) handed[start + lane] = edge[1][lane];
+      if (warp == warps - 1 && first + int(blockDim.x) <= count && lane < kChunk)
+        strip_edge[start + lane] = edge[1][lane];
     });
     // Rounding must not make it negative.
     if (column.u == count) loss = fmaxf(-(reached.exponent * kLn2 + log(double(reached.mantissa))), 0);
@@ -99,11 +101,12 @@ __device__ float SumPaths(const Batch& batch, const Lattice& lattice, int count,
   return __syncthreads_or(has_nan) ? kNan : loss;
 }
 
+// Writes the shares. The wavefront runs the other way: from the last warp to the first, and from the last step.
 template <int kChunk, int kMaxWarps>
 __device__ void TraceBack(const Batch& batch, const Lattice& lattice, int count, int chunks) {
   __shared__ float edges[2][kMaxWarps + 1][kChunk];  // What leaves each warp to its left, at each step.
   const int warp = WarpIndex(), lane = threadIdx.x % 32, width = blockDim.x;
-  Wide* handed = lattice.edges + int64_t(blockIdx.x) * lattice.max_steps;
+  Wide* strip_edge = lattice.strip_edges + int64_t(blockIdx.x) * lattice.max_steps;
 
   for (int first = count / width * width; first >= 0; first -= width) {
     const Column<kChunk> column(batch, first + threadIdx.x);
@@ -111,7 +114,7 @@ __device__ void TraceBack(const Batch& batch, const Lattice& lattice, int count,
     float passing = column.u == count, next[kChunk], next_edge;
     auto fetch = [&](int start) {
       column.ForEach(start + 1, [&](int k, int place) { next[k] = lattice.inflows[place]; });
-      next_edge = handed[start + lane % kChunk].mantissa;  // Only the last warp of an earlier strip uses it.
+      next_edge = strip_edge[start + lane % kChunk].mantissa;  // Only the last warp of an earlier strip uses it.
     };
     fetch((chunks - 1) * kChunk);
 
@@ -138,7 +141,7 @@ __device__ void TraceBack(const Batch& batch, const Lattice& lattice, int count,
         if (column.IsReal(start + k)) lattice.shares[place] = shares[k];
       });
       __syncwarp();
-      if (warp == 0 && first > 0 && lane < kChunk) handed[start + lane].mantissa = edge[0][lane];
+      if (warp == 0 && first > 0 && lane < kChunk) strip_edge[start + lane].mantissa = edge[0][lane];
     });
   }
 }
