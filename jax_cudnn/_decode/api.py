@@ -130,8 +130,9 @@ def _search(
     run: Callable[..., Hypotheses], problem: Problem, lm: NGramModel | None, logits: Array, lengths: Array | None
 ) -> tuple[Array, Array, Array]:
     """Puts the batch first, pads an empty time axis, and marks bad rows."""
-    frames, logits = problem.shape[1], logits.swapaxes(0, 1) if problem.time_major else logits
-    lengths = jnp.full(problem.shape[:1], frames, jnp.int32) if lengths is None else numerics.to_int32(lengths)
+    batch, frames, _ = problem.shape
+    logits = logits.swapaxes(0, 1) if problem.time_major else logits
+    lengths = jnp.full((batch,), frames, jnp.int32) if lengths is None else numerics.to_int32(lengths)
     lm, (logits, lengths) = sharding.align(*lax.stop_gradient((lm, (logits, lengths))))
     if frames == 0:
         logits = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)])

@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     lengths: Array  # [B]
 
     @classmethod
-    def of(cls, tokens: Any, lengths: Any) -> "Rows":
+    def of(cls, tokens: Any, lengths: Array | None) -> "Rows":
         high = (tokens >> 32).astype(np.int32) if tokens.dtype.itemsize == 8 else -(tokens < 0).astype(np.int32)
         return cls(tokens.astype(np.uint32), high, count_unpadded(tokens) if lengths is None else lengths)
 

@@ -1,25 +1,24 @@
 """Beam search through our own kernels, which ask so little that every GPU gets the same."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jax_cudnn import _cuda as cuda
+from jax_cudnn._core import structs
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._core.types import Shaped
 from jax_cudnn._cuda.frames import strides, swap_if
 from jax_cudnn._cuda.softmax import Softmax
 from jax_cudnn._decode import xla
-from jax_cudnn._decode.ngram import NGramModel
+from jax_cudnn._decode.ngram import FLOAT_TABLES, NGramModel
 from jax_cudnn._decode.problem import Hypotheses, Problem
 
 MAX_BEAM_SIZE = 128
 _THREADS = 256  # That search a row.
-_FRAME_WORDS, _NODE_WORDS = 6, 2  # Of a `Frame` and a `Node` in the kernels.
-_FLOAT_TABLES = ("log_prob", "backoff", "ceiling")
+_MAX_FRAMES = 2**31 - 1  # In one launch.
+_FRAME, _NODE = structs.Struct("decode::Frame", 6), structs.Struct("decode::Node", 2)
 
 
 def _declines(problem: Problem) -> str | None:
@@ -28,9 +27,14 @@ def _declines(problem: Problem) -> str | None:
         "prefixes in the beam": (problem.beam_size, MAX_BEAM_SIZE),
         "tokens": (vocabulary, 2**30),
         "prefixes over all frames of a row": (frames * problem.beam_size, 2**30),
-        "frames in all": (batch * frames, 2**31 - 1),
+        "frames in all": (batch * frames, _MAX_FRAMES),
     }
     return cuda.why_not_float32(problem.dtype) or cuda.why_too_large(limits)
+
+
+def _takes(problem: Problem, groups: int, rows: int) -> bool:
+    _, frames, _ = problem.shape
+    return groups * rows * frames <= _MAX_FRAMES
 
 
 def _shapes(problem: Problem, model: NGramModel | None, rows: tuple[Shaped, Shaped]) -> Results:
@@ -41,11 +45,13 @@ def _shapes(problem: Problem, model: NGramModel | None, rows: tuple[Shaped, Shap
     return Results(rows=Hypotheses._make([tokens, lengths, ShapeDtypeStruct(best, np.float32)]))
 
 
-def _tables(model: NGramModel | None) -> dict[str, Any]:
-    def table(name: str) -> dict[str, Any]:
+def _tables(model: NGramModel | None) -> dict[str, object]:
+    """The struct `Models`."""
+
+    def table(name: str) -> dict[str, object]:
         if model is None:
             return {"values": None, "size": 0}
-        values = getattr(model, name).astype(np.float32 if name in _FLOAT_TABLES else np.int32)
+        values = getattr(model, name).astype(np.float32 if name in FLOAT_TABLES else np.int32)
         return {"values": values, "size": values.shape[-1]}
 
     return {name: table(name) for name in NGramModel._fields}
@@ -67,7 +73,7 @@ def _launch(problem: Problem, model: NGramModel | None, rows: tuple[Array, Array
         "blank": problem.blank,
     }
     softmax = Softmax.of(vocabulary, logits.dtype)._replace(threads=32)
-    summaries = cuda.Output((count, frames, _FRAME_WORDS), cuda.WORD)
+    summaries = cuda.Output((count, frames, _FRAME.words), cuda.WORD)
     kernel = f"decode::Frames<{ctype}, {softmax.pack}>"
     summarized = cuda.launch("_decode/kernels/frames.cuh", kernel, softmax.grid(count * frames), batch, summaries)
 
@@ -78,11 +84,11 @@ def _launch(problem: Problem, model: NGramModel | None, rows: tuple[Array, Array
         "lm_weight": problem.lm_weight,
         "insertion_bonus": problem.insertion_bonus,
     }
-    nodes = cuda.Output((count, frames, problem.beam_size, _NODE_WORDS), cuda.WORD)
+    nodes = cuda.Output((count, frames, problem.beam_size, _NODE.words), cuda.WORD)
     best = jax.tree.map(cuda.Output.like, _shapes(problem, model, (logits, lengths)).rows)
     kernel, grid = f"decode::Search<{ctype}, {MAX_BEAM_SIZE}, {_THREADS}>", cuda.Grid(count, _THREADS)
     arguments = batch, _tables(model), options, summarized[summaries], nodes, best
-    out = cuda.launch("_decode/kernels/search.cuh", kernel, grid, *arguments)
+    out = cuda.launch("_decode/kernels/search.cuh", kernel, grid, *arguments, source=structs.assertions(_FRAME, _NODE))
     return Results(rows=Hypotheses(*(out[part].reshape(lengths.shape + part.shape[1:]) for part in best)))
 
 
@@ -91,7 +97,7 @@ _search = Kernel(
     shapes=_shapes,
     launch=_launch,
     reference=lambda problem, model, rows: Results(rows=xla.search(problem, model, *rows)),
-    takes=lambda problem, groups, rows: groups * rows * problem.shape[1] < 2**31,
+    takes=_takes,
 )
 
 SEARCH = Implementation(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 START, END, UNKNOWN = range(3)  # The words <s>, </s> and <unk>.
+FLOAT_TABLES = ("log_prob", "backoff", "ceiling")  # A model's other fields hold integers.
 
 
 class NGramModel(NamedTuple):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_cudnn._core import numerics
+from jax_cudnn._core import logspace, numerics
 from jax_cudnn._core.transcripts import indices
 from jax_cudnn._core.types import Tree
 from jax_cudnn._decode import ngram
@@ -73,10 +73,6 @@ class Candidates(NamedTuple):
     move: Move
     gain: Array  # As `Beam.last_gain`, for those that grow.
     state: Array
-
-
-def _where(condition: Array, a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(partial(jnp.where, condition), a, b)
 
 
 def _take(tree: Tree, places: Array) -> Tree:
@@ -195,7 +191,7 @@ def _advance(problem: Problem, model: NGramModel | None, beam: Beam, log_probs: 
     source, token = _take(stayed, best.move.source), best.move.token
     never = jnp.full_like(best.score, -jnp.inf)
     grown = Beam(never, best.score, token, best.gain, source.hash.extended(token), source.hash, best.state)
-    beam, top = _where(token == NO_TOKEN, source, grown), _finite(best.score.max())
+    beam, top = logspace.where(token == NO_TOKEN, source, grown), _finite(best.score.max())
     return beam._replace(blank_score=beam.blank_score - top, token_score=beam.token_score - top), best.move, top
 
 

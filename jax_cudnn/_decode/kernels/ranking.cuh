@@ -1,5 +1,10 @@
-// Keeps the best of all that the threads of a block offer, sorted, in shared memory. Of equal scores the earlier offer
-// wins, and then the lower thread. No atomics: every run gives the same bits.
+// A running top-k for one block: keeps the best of all that its threads offer, sorted, in shared memory.
+//
+//   kept      9 7 4        A ballot packs the offers that beat the last kept score behind the kept ones. Each entry's
+//   offers    2 8 1 5      thread then counts the scores that beat its own, and that is its rank.
+//   scores    9 7 4 8 5    -->  ranks 0 2 4 1 3  -->  kept 9 8 7
+//
+// Of equal scores the earlier offer wins, and then the lower thread. No atomics: every run gives the same bits.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -7,19 +12,19 @@
 
 namespace jax_cudnn::decode {
 
-// A thread's place among those that volunteer, and how many they are.
+// A thread's place among those that are selected, and how many they are.
 struct Place {
   int index, count;
 };
 
-// Numbers the threads that volunteer, with one barrier.
+// Stream compaction: numbers the selected threads, with one barrier.
 template <int kThreads>
-class RollCall {
+class Compaction {
  public:
-  __device__ Place operator()(bool volunteers) {
+  __device__ Place operator()(bool is_selected) {
     __shared__ int counts[2][kThreads / 32];  // A warp may be one call ahead of the others.
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const unsigned votes = __ballot_sync(kAllLanes, volunteers);
+    const unsigned votes = __ballot_sync(kAllLanes, is_selected);
     turn_ ^= 1;
     if (lane == 0) counts[turn_][warp] = __popc(votes);
     __syncthreads();
@@ -43,10 +48,10 @@ class Ranking {
   __device__ void Clear() { size_ = 0, threshold_ = -kInfinity; }
 
   // Merges in each thread's entry, if it is admitted. An entry's rank is the number of those that beat it.
-  __device__ void Offer(const Entry& entry, RollCall<kThreads>& roll_call) {
+  __device__ void Offer(const Entry& entry, Compaction<kThreads>& compact) {
     __shared__ float scores[kCapacity + kThreads];
     const bool has_new = Admits(entry.score), has_old = threadIdx.x < size_;
-    const Place place = roll_call(has_new);
+    const Place place = compact(has_new);
     if (place.count == 0) return;
     Entry old;
     if (has_old) old = entries_[threadIdx.x], scores[threadIdx.x] = old.score;

@@ -1,5 +1,5 @@
 // CTC prefix beam search, one block to a row. xla.py is its definition. At each frame, candidates for the next beam
-// are offered to a ranking, a thread for each:
+// are offered to a ranking (a running top-k), a thread for each:
 //
 //   beam --> every prefix as it is, merged with its parent's growth --+
 //        --> every prefix grown by the likeliest token ---------------+--> ranking --> next beam
@@ -84,16 +84,16 @@ class RowSearch {
     if (isnan(frame.normalizer.log_sum)) offset_ = kNan, size_ = 0;
     if (size_ == 0) return;
     const Logit* logits = batch_.Logits<Logit>(blockIdx.x, t);
-    const float reach = Reach();
-    next_.Offer(Stay(logits, frame), roll_call_);
-    if (next_.Admits(reach + frame.likeliest.log_prob)) GrowBy(1, [&](int) { return frame.likeliest; });
-    for (int first = 0; first < batch_.vocabulary && next_.Admits(reach + frame.runner_up); first += kThreads) {
+    const float bound = UpperBound();
+    next_.Offer(Stay(logits, frame), compact_);
+    if (next_.Admits(bound + frame.likeliest.log_prob)) GrowBy(1, [&](int) { return frame.likeliest; });
+    for (int first = 0; first < batch_.vocabulary && next_.Admits(bound + frame.runner_up); first += kThreads) {
       __shared__ Token tokens[kThreads];
       const int index = first + threadIdx.x;
       const Token token{index, frame.normalizer.LogProb(logits[min(index, batch_.vocabulary - 1)])};
       const bool is_untried = index < batch_.vocabulary && index != batch_.blank && index != frame.likeliest.index;
-      const bool may_enter = is_untried && next_.Admits(reach + token.log_prob);
-      const Place place = roll_call_(may_enter);
+      const bool may_enter = is_untried && next_.Admits(bound + token.log_prob);
+      const Place place = compact_(may_enter);
       if (place.count == 0) continue;
       if (may_enter) tokens[place.index] = token;
       __syncthreads();
@@ -106,7 +106,7 @@ class RowSearch {
   __device__ void Finish(const Hypotheses& out) {
     Prefix ended{.score = -kInfinity};
     if (threadIdx.x < size_) ended = beam_[threadIdx.x], ended.score += model_.GainAtEnd(ended.state);
-    next_.Offer(ended, roll_call_);
+    next_.Offer(ended, compact_);
 
     const int64_t first = int64_t(blockIdx.x) * options_.n_best;
     auto length = [&](int rank) { return rank < next_.Size() ? next_[rank].length : 0; };
@@ -130,7 +130,7 @@ class RowSearch {
   __device__ float MostGain(int state) const { return options_.insertion_bonus + model_.MostGain(state); }
 
   // The most that any prefix can score after growing, but for the token's own log-probability.
-  __device__ float Reach() const {
+  __device__ float UpperBound() const {
     float most = -kInfinity;
     for (int i = threadIdx.x % 32; i < size_; i += 32) most = fmaxf(most, beam_[i].score + beam_[i].most_gain);
     return MaxOverWarp(most);
@@ -183,7 +183,7 @@ class RowSearch {
   __device__ void GrowBy(int count, auto token_at) {
     for (int first = 0; first < count * size_; first += kThreads) {
       const int pair = first + threadIdx.x, token = pair / size_;
-      next_.Offer(token < count ? Grow(beam_[pair % size_], token_at(token)) : Prefix{.score = -kInfinity}, roll_call_);
+      next_.Offer(token < count ? Grow(beam_[pair % size_], token_at(token)) : Prefix{.score = -kInfinity}, compact_);
     }
   }
 
@@ -210,7 +210,7 @@ class RowSearch {
   Node* const nodes_;  // [T, beam_size]
   Prefix* const beam_;
   Ranking<Prefix, kMaxBeam, kThreads> next_;
-  RollCall<kThreads> roll_call_;
+  Compaction<kThreads> compact_;
   int size_ = 1;       // Of the beam. Every prefix in it has a score above -inf.
   double offset_ = 0;  // What its scores lack.
 };
