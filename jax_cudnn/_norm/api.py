@@ -1,7 +1,6 @@
 """The public normalization functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_cudnn._core import checks, numerics, sharding
 from jax_cudnn._core.dispatch import Implementation, Operation
+from jax_cudnn._core.types import Checked
 from jax_cudnn._norm import cudnn, fused, options, xla
 from jax_cudnn._norm.problem import Constants, Problem
 
@@ -19,7 +19,7 @@ def divisive_normalization(
     means: ArrayLike | None = None,
     *,
     size: int | Sequence[int] = options.DEFAULT_SIZE,
-    window: ArrayLike | Sequence[Any] | None = None,
+    window: ArrayLike | Sequence[ArrayLike | Sequence[float]] | None = None,
     renormalize: bool = False,
     alpha: ArrayLike = 1e-4,
     beta: ArrayLike = 0.75,
@@ -105,11 +105,12 @@ def _check(
     operation: Operation,
     x: ArrayLike,
     size: object,
-    constants: dict[str, Any],
+    constants: dict[str, ArrayLike],
     channels_first: bool,
     window: object = None,
     renormalize: bool = False,
-) -> tuple[Any, Problem, Constants]:
+) -> tuple[Checked, Problem, Constants]:
+    """Returns `x`, the problem, and those of the constants that are arrays."""
     name = operation.name
     x = checks.floats(name, "x", x)
     channels_first = checks.static_bool(name, "channels_first", channels_first)
@@ -134,8 +135,8 @@ def _check(
     return x, problem, Constants(**arrays)
 
 
-def _check_means(name: str, means: Any, x: Any) -> Any:
-    if type(means) in (int, float):  # As in `jnp`, a Python number does not widen x.
+def _check_means(name: str, means: ArrayLike, x: Checked) -> Checked:
+    if type(means) is int or type(means) is float:  # As in `jnp`, a Python number does not widen x.
         return jnp.asarray(float(means))
     means = checks.floats(name, "means", means)
     if means.ndim > x.ndim or any(n not in (1, full) for n, full in zip(means.shape[::-1], x.shape[::-1])):
@@ -146,7 +147,7 @@ def _check_means(name: str, means: Any, x: Any) -> Any:
 def _call(
     operation: Operation,
     problem: Problem,
-    x: Any,
+    x: Checked,
     means: ArrayLike | None,
     constants: Constants,
     implementation: str | None,
@@ -160,6 +161,7 @@ def _call(
 
 
 def _body(run: Callable[..., Array], problem: Problem, x: Array, means: Array | None, constants: Constants) -> Array:
+    """Gives `x` and `means` one shape and type. A broadcast is done wide, so that its gradient is summed that way."""
     if means is not None and means.shape != x.shape:
         dtype = numerics.promote(x, means, *jax.tree.leaves(constants))
         means = _broadcast(means.astype(numerics.accumulator(dtype)), x).astype(dtype)

@@ -1,7 +1,7 @@
 """Launches `kernels/by_axis.cuh`, which takes any window and type."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
-from jax_cudnn._norm.formula import Axis, Backward, Forward, Struct, Written, sums_like, window_axes
+from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward, Written, sums_like, window_axes
 from jax_cudnn._norm.problem import Problem
 
 _THREADS = 256
@@ -25,21 +25,20 @@ class Plan(NamedTuple):
         axis = self.problem.channel_axis
         return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
-    def forward(self, formulas: tuple[Struct, Struct], io: Forward) -> Written:
+    def forward(self, formulas: Formulas, io: Forward) -> Written:
         reads = io._replace(y=None, squares=None)
         return self._merge_axes("AxisForward", formulas, io, reads, {"shift": None, "spread": None})
 
-    def backward(self, formulas: tuple[Struct, Struct], io: Backward) -> Written:
+    def backward(self, formulas: Formulas, io: Backward) -> Written:
         x, seeding = io.x, io._replace(dx=None, dmeans=None)
         seeds = {"sum": None, "weight": sums_like(x), "moment": sums_like(x)}
         seeded = _launch("SeedBackward", x, np.int64(x.size), *formulas, seeding, seeds)
         sums = {field: seeded[seed] for field, seed in seeds.items()}
-        return seeded | self._merge_axes(
-            "AxisBackward", formulas, io._replace(terms=None), seeding._replace(terms=None), sums
-        )
+        io, reads = io._replace(terms=None), seeding._replace(terms=None)  # The seeding has written the terms.
+        return seeded | self._merge_axes("AxisBackward", formulas, io, reads, sums)
 
     def _merge_axes(
-        self, name: str, formulas: tuple[Struct, Struct], io: Forward | Backward, reads: Any, sums: Struct
+        self, name: str, formulas: Formulas, io: Forward | Backward, reads: Forward | Backward, sums: Fields
     ) -> Written:
         """Launches a kernel for each axis, which merges the partial `sums` of the one before.
 
@@ -50,7 +49,7 @@ class Plan(NamedTuple):
         shape = {
             "elements": np.int64(x.size),
             "inner": np.int64(self.problem.folded(x.shape)[-1]),
-            "axes": [axis.struct() for axis in three],
+            "axes": [axis.fields() for axis in three],
             "weights": [
                 axis.weights and jnp.asarray(np.array(axis.weights), numerics.accumulator(x.dtype)) for axis in three
             ],
@@ -63,9 +62,7 @@ class Plan(NamedTuple):
         return _launch(name, x, shape | {"current": 0}, *formulas, io, sums, dict.fromkeys(sums))
 
 
-def _launch(name: str, x: Array, *arguments: Any) -> Written:
-    kernel, grid = (
-        f"norm::{name}<{cuda.ctype(x.dtype)}, {_THREADS}>",
-        cuda.Grid(cuda.ceil_div(x.size, _THREADS), _THREADS),
-    )
+def _launch(name: str, x: Array, *arguments: object) -> Written:
+    kernel = f"norm::{name}<{cuda.ctype(x.dtype)}, {_THREADS}>"
+    grid = cuda.Grid(cuda.ceil_div(x.size, _THREADS), _THREADS)
     return cuda.launch("_norm/kernels/by_axis.cuh", kernel, grid, *arguments)

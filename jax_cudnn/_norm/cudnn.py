@@ -15,9 +15,7 @@ from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
 from jax_cudnn._norm import xla
-from jax_cudnn._norm.problem import Problem
-
-Inputs = tuple[Array, Array | None]  # x and means.
+from jax_cudnn._norm.problem import Inputs, Problem
 
 
 def _size(problem: Problem) -> int:
@@ -61,11 +59,13 @@ def _call(target: str, problem: Problem, results: int, x: Array, *others: Array 
 
 
 def _divisive(problem: Problem, x: Array, means: Array | None) -> Array:
-    return _call("jax_cudnn_divisive_forward", problem, 3, x, means)[0]  # Two results are cuDNN's temporaries.
+    y, *_temporaries = _call("jax_cudnn_divisive_forward", problem, 3, x, means)
+    return y
 
 
-def _divisive_gradients(problem: Problem, x: Array, means: Array | None, dy: Array) -> list[Array]:
-    return _call("jax_cudnn_divisive_backward", problem, 4, x, means, dy)[:2]
+def _divisive_gradients(problem: Problem, x: Array, means: Array | None, dy: Array) -> tuple[Array, Array]:
+    dx, d_means, *_temporaries = _call("jax_cudnn_divisive_backward", problem, 4, x, means, dy)
+    return dx, d_means
 
 
 def _recenter(problem: Problem, x: Array, means: Array) -> tuple[Array, Array, Array]:
@@ -79,7 +79,8 @@ def _recenter(problem: Problem, x: Array, means: Array) -> tuple[Array, Array, A
 def _forward(problem: Problem, weights: None, inputs: Inputs, indices: None, save: bool) -> tuple[Array, None]:
     x, means = inputs
     if problem.across_channels:
-        return _call("jax_cudnn_lrn_forward", problem, 1, x)[0], None
+        (y,) = _call("jax_cudnn_lrn_forward", problem, 1, x)
+        return y, None
     if means is None or x.dtype != jnp.float64:
         return _divisive(problem, x, means), None
     x, means, ratio = _recenter(problem, x, means)
@@ -93,7 +94,8 @@ def _backward(
     if problem.across_channels:
         wide = x.astype(numerics.accumulator(x.dtype))  # cuDNN reads y, which 16 bits would round too coarsely.
         (y,) = _call("jax_cudnn_lrn_forward", problem, 1, wide)
-        return None, (_call("jax_cudnn_lrn_backward", problem, 1, x, y, dy)[0], None)
+        (dx,) = _call("jax_cudnn_lrn_backward", problem, 1, x, y, dy)
+        return None, Inputs(dx, None)
     if means is None or x.dtype != jnp.float64:
         dx, d_means = _divisive_gradients(problem, x, means, dy)
     else:
@@ -102,19 +104,19 @@ def _backward(
         dx += jnp.where(ratio == 1, 0, dy * _divisive(problem, near_x, near_means) * (1 - ratio) / near_x)
     if _size(problem) % 2 == 0:  # cuDNN's dx does not mirror the window, which only an odd one can do without.
         (dx,) = jax.vjp(lambda x: xla.normalize(problem, x, means), x)[1](dy)
-    return None, (dx, None if means is None else d_means)
+    return None, Inputs(dx, None if means is None else d_means)
 
 
 _normalize = Differentiable(
     "cudnn_norm",
     reference=lambda problem, weights, inputs, indices: xla.normalize(problem, *inputs),
-    shapes=lambda problem, weights, inputs, indices: (inputs[0], None),
+    shapes=lambda problem, weights, inputs, indices: (inputs.x, None),
     forward=_forward,
     backward=_backward,
 )
 
 IMPLEMENTATION = Implementation(
-    lambda problem, x, means, constants: _normalize(problem, None, (x, means)),
+    lambda problem, x, means, constants: _normalize(problem, None, Inputs(x, means)),
     declines=_declines,
     is_slower=lambda problem: "it is slower than plain JAX",
 )

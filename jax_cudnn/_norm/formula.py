@@ -1,6 +1,7 @@
 """The parameters that both families of kernels take. `kernels/formula.cuh` declares them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from jax_cudnn._norm import xla
 from jax_cudnn._norm.problem import Problem
 from jax_cudnn._norm.taps import Taps
 
-Struct = dict[str, Any]  # A kernel's parameter, by field.
-Written = dict[Any, Any]  # The array of each `Output`.
+Fields = Mapping[str, object]  # A kernel's parameter, by field.
+Written = dict[Any, Any]  # What `cuda.launch` returns: the array of each `Output`, and None for None.
 
 
 class Axis(NamedTuple):
@@ -32,7 +33,7 @@ class Axis(NamedTuple):
             return 1 / (self.back + 1 + self.ahead)
         return self.weights[self.back] and self.weights[self.back] / sum(self.weights)
 
-    def struct(self) -> Struct:
+    def fields(self) -> Fields:
         return {name: np.int64(getattr(self, name)) for name in ("length", "back", "ahead")}
 
 
@@ -42,6 +43,8 @@ def window_axes(problem: Problem) -> list[Axis]:
 
 
 class Forward(NamedTuple):
+    """The arrays of the forward pass."""
+
     x: Array
     means: Array | None
     y: Output | None
@@ -49,6 +52,8 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
+    """The arrays of the backward pass."""
+
     x: Array
     means: Array | None
     squares: Array
@@ -59,21 +64,30 @@ class Backward(NamedTuple):
     term_count: np.int64 = np.int64(0)
 
 
+class Formulas(NamedTuple):
+    """The formula's constants, as two parameters."""
+
+    common: Fields  # The struct `Formula`.
+    varying: Fields
+
+
 def sums_like(x: Array) -> Output:
     return Output(x.shape, numerics.accumulator(x.dtype))
 
 
-def formulas(problem: Problem, x: Array, constants: Array | None) -> tuple[Struct, Struct]:
-    """`Formula` and `Varying`. Each of the groups in `constants [G, C, 3]` has an equal part of the batch."""
+def formulas(problem: Problem, x: Array, constants: Array | None) -> Formulas:
+    """Each of the groups in `constants [G, C, 3]` has an equal part of the batch."""
     wide, scale, beta = np.dtype(numerics.accumulator(x.dtype)), problem.scale, problem.beta
-    numbers = {"scale": scale, "beta": beta, "k": problem.k, "pull_scale": 2 * scale * beta}
-    groups, (_, *places, inner) = 1 if constants is None else len(constants), problem.folded(x.shape)
-    digit = lambda stride, count: {"stride": np.int64(stride), "count": np.int64(count)}
+    numbers = {"scale": scale, "beta": beta, "k": problem.k, "indirect_scale": 2 * scale * beta}
+    groups = 1 if constants is None else len(constants)
+    _, *places, inner = problem.folded(x.shape)
+    coordinate = lambda stride, count: {"stride": np.int64(stride), "count": np.int64(count)}
+    corrections = xla.edge_corrections(problem, jax.ShapeDtypeStruct(x.shape, wide)) if problem.renormalize else None
     varying = {
         "constants": constants,
-        "boosts": xla.boosts(problem, jax.ShapeDtypeStruct(x.shape, wide)) if problem.renormalize else None,
-        "group": digit(x.size // groups, groups),
-        "channel": digit(math.prod(x.shape[problem.channel_axis + 1 :]), x.shape[problem.channel_axis]),
-        "place": digit(inner, math.prod(places)),
+        "corrections": corrections,
+        "group": coordinate(x.size // groups, groups),
+        "channel": coordinate(math.prod(x.shape[problem.channel_axis + 1 :]), x.shape[problem.channel_axis]),
+        "place": coordinate(inner, math.prod(places)),
     }
-    return {name: wide.type(number) for name, number in numbers.items()}, varying
+    return Formulas({name: wide.type(number) for name, number in numbers.items()}, varying)

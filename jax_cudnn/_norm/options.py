@@ -2,13 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._core import checks
+from jax_cudnn._core.types import Checked
 from jax_cudnn._norm.problem import Window
 
 DEFAULT_SIZE = 5
@@ -31,7 +32,7 @@ def windows(operation: str, size: object, window: object, rank: int) -> tuple[Wi
     return (_weights(operation, "window", window),) * rank
 
 
-def _per_axis(operation: str, name: str, values: Any, rank: int) -> Any:
+def _per_axis(operation: str, name: str, values: Sequence[object], rank: int) -> Sequence[object]:
     if len(values) != rank:
         raise ValueError(f"{operation}: {name} has {len(values)} entries; expected {rank}, one for each spatial axis")
     return values
@@ -53,7 +54,7 @@ def _weights(operation: str, name: str, value: object) -> Window:
     return Window(len(weights), math.fsum(weights), None if is_box else tuple((weights / weights.mean()).tolist()))
 
 
-def constants(operation: str, given: dict[str, Any], channels: int) -> tuple[dict[str, float], dict[str, Any]]:
+def constants(operation: str, given: Mapping[str, object], channels: int) -> tuple[dict[str, float], dict[str, Any]]:
     """Parts `alpha`, `beta` and `k` into numbers and arrays, and checks the values that are not traced."""
     static, arrays, known = {}, {}, {}
     for name, value in given.items():
@@ -85,7 +86,7 @@ def _check_values(operation: str, known: dict[str, np.ndarray]) -> None:
         raise ValueError(f"{operation}: k and alpha are both 0; expected one above 0, or the power's base is always 0")
 
 
-def _real(operation: str, name: str, value: object) -> jax.Array | np.ndarray:
+def _real(operation: str, name: str, value: object) -> Checked:
     value = checks.array(operation, name, value)
     if value.dtype not in checks.FLOAT_TYPES and not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{operation}: {name} has dtype {value.dtype}; expected floats or integers")

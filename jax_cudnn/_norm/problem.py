@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -16,6 +16,13 @@ class Window(NamedTuple):
     size: int
     total: float = 1.0
     profile: tuple[float, ...] | None = None  # Its mean is 1. None is a box: all ones.
+
+
+class Inputs(NamedTuple):
+    """Both have one shape and type."""
+
+    x: Array
+    means: Array | None  # None is zeros.
 
 
 class Constants(NamedTuple):
@@ -33,7 +40,7 @@ class Problem(BaseProblem):
     Both public functions, in both layouts, are this one formula: they differ in the axes that the window spans.
     """
 
-    example: tuple[Any, ...]  # The shape of x, less the batch axis.
+    example: tuple[int, ...]  # The shape of x, less the batch axis.
     axes: tuple[int, ...]  # The window's axes in x, which are adjacent.
     across_channels: bool
     windows: tuple[Window, ...]  # One for each of `axes`.

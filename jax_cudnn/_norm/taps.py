@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._norm.problem import Problem
 
 # So many taps are written out, and XLA fuses them into one pass. More run in a loop, to bound the time to compile.
@@ -44,7 +45,7 @@ class Taps:
         before, after = self.margins
         return lax.slice_in_dim(padded, before, padded.shape[self.axis] - after, axis=self.axis)
 
-    def inside(self, x: Array) -> Array:
+    def inside(self, x: Shaped) -> Array:
         """Ones for the places of `x` along this axis, padded with zeros, and shaped to broadcast."""
         return pad([self], jnp.ones([n if axis == self.axis else 1 for axis, n in enumerate(x.shape)], x.dtype))
 

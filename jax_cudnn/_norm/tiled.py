@@ -1,4 +1,4 @@
-"""Launches `kernels/tiled.cuh`, as `tiling.py` has planned it."""
+"""Launches `kernels/tiled.cuh`, as `tiling.py` has planned it. `kernels/tiling.cuh` declares its structs."""
 
 import math
 from typing import NamedTuple
@@ -7,9 +7,11 @@ import numpy as np
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._norm import tiling
-from jax_cudnn._norm.formula import Axis, Backward, Forward, Struct, Written
+from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward, Written
 from jax_cudnn._norm.problem import Problem
 from jax_cudnn._norm.tiling import Cut, Tiling
+
+_ROW_TAPS = 2 * tiling.MOST_ROW_REACH + 1
 
 
 class Plan(NamedTuple):
@@ -30,33 +32,41 @@ class Plan(NamedTuple):
             after = after // tiles.rows.length * tiles.segments
         return tiles.planes * tiles.segments * self.row_stride // (channels * after), channels, after
 
-    def forward(self, formulas: tuple[Struct, Struct], io: Forward) -> Written:
+    def forward(self, formulas: Formulas, io: Forward) -> Written:
         return self._launch("TiledForward", formulas, io, self.tiles.variant.shared_bytes(backward=False))
 
-    def backward(self, formulas: tuple[Struct, Struct], io: Backward) -> Written:
+    def backward(self, formulas: Formulas, io: Backward) -> Written:
         variant = self.tiles.variant
         return self._launch(
             "TiledBackward", formulas, io, variant.shared_bytes(backward=True), variant.resident_threads
         )
 
-    def _launch(self, name: str, formulas: tuple[Struct, Struct], io: Forward | Backward, *sizes: int) -> Written:
+    def _launch(self, name: str, formulas: Formulas, io: Forward | Backward, *sizes: int) -> Written:
+        constants = cuda.ctype(io.x.dtype), self._variant(), tiling.ROWS_PER_STEP, *sizes
+        kernel = f"norm::{name}<{', '.join(map(str, constants))}>"
+        grid = cuda.Grid(self.tiles.blocks, self.tiles.threads)
+        arguments = _tiling(self.tiles), self._loops(io.x.shape), _weights(self.tiles), *formulas, io
+        return cuda.launch("_norm/kernels/tiled.cuh", kernel, grid, *arguments)
+
+    def _variant(self) -> str:
+        """The struct `Variant`, as a template's argument."""
         problem, tiles = self
-        options = any(window.profile for window in problem.windows), problem.renormalize, bool(problem.arrays)
-        variant = ", ".join(str(int(field)) for field in (*tiles.variant, *options))
-        arguments = cuda.ctype(io.x.dtype), f"norm::Variant{{{variant}}}", tiling.ROWS_PER_STEP, *sizes
-        division = {
-            "planes": np.int64(tiles.planes),
-            "rows": tiles.rows.struct(),
-            "segments": np.int64(tiles.segments),
-            "segment_rows": tiles.segment_rows,
-            "depth": _cut(tiles.depth),
-            "width": _cut(tiles.width),
-            "channels": _cut(tiles.channels),
-            "tiles_per_block": tiles.tiles_per_block,
+        fields = {
+            "reach": tiles.variant.reach,
+            "threads": tiles.variant.threads,
+            "row_taps": _ROW_TAPS,
+            "cross_taps": tiling.MOST_CROSS_WINDOW,
+            "weighs": any(window.profile for window in problem.windows),
+            "renormalizes": problem.renormalize,
+            "learns": bool(problem.arrays),
         }
-        _, *places, inner = problem.folded(io.x.shape)
+        return "norm::Variant{" + ", ".join(str(int(value)) for value in fields.values()) + "}"
+
+    def _loops(self, shape: tuple[int, ...]) -> Fields:
+        problem, tiles = self
+        _, *places, inner = problem.folded(shape)
         place_bytes, row_places = tiles.channels.extent * tiling.STAGED_BYTES, self.row_stride // inner
-        loops = {
+        return {
             "row_stride": np.int64(self.row_stride),
             "first_step": tiles.variant.reach // tiling.ROWS_PER_STEP * (tiles.segments == 1),  # Skips rows before 0.
             "steps": tiles.steps,
@@ -65,19 +75,24 @@ class Plan(NamedTuple):
             "place_bytes": place_bytes,
             "line_bytes": tiles.width.extent * place_bytes,
             "line_taps": 2 * tiles.width.axis.ahead + 1,
-            "boost_stride": np.int64(row_places if row_places < math.prod(places) else 0),
+            "correction_stride": np.int64(row_places if row_places < math.prod(places) else 0),
         }
-        weights = {
-            "rows": _centered(_weights(tiles.rows), 2 * tiling.MOST_ROW_REACH + 1),
-            "cross": _centered(
-                np.outer(_weights(tiles.depth.axis), _weights(tiles.width.axis)), tiling.MOST_CROSS_WINDOW
-            ),
-        }
-        kernel, grid = f"norm::{name}<{', '.join(map(str, arguments))}>", cuda.Grid(tiles.blocks, tiles.threads)
-        return cuda.launch("_norm/kernels/tiled.cuh", kernel, grid, division, loops, weights, *formulas, io)
 
 
-def _cut(cut: Cut) -> Struct:
+def _tiling(tiles: Tiling) -> Fields:
+    return {
+        "planes": np.int64(tiles.planes),
+        "rows": tiles.rows.fields(),
+        "segments": np.int64(tiles.segments),
+        "segment_rows": tiles.segment_rows,
+        "depth": _cut(tiles.depth),
+        "width": _cut(tiles.width),
+        "channels": _cut(tiles.channels),
+        "tiles_per_block": tiles.tiles_per_block,
+    }
+
+
+def _cut(cut: Cut) -> Fields:
     return {
         "length": np.int64(cut.axis.length),
         "count": np.int64(cut.pieces),
@@ -88,8 +103,13 @@ def _cut(cut: Cut) -> Struct:
     }
 
 
-def _weights(axis: Axis) -> np.ndarray:
-    """As far back as ahead."""
+def _weights(tiles: Tiling) -> Fields:
+    cross = np.outer(_along(tiles.depth.axis), _along(tiles.width.axis))
+    return {"rows": _centered(_along(tiles.rows), _ROW_TAPS), "cross": _centered(cross, tiling.MOST_CROSS_WINDOW)}
+
+
+def _along(axis: Axis) -> np.ndarray:
+    """An axis's weights, as far back as ahead."""
     return np.pad(axis.weights or np.ones(axis.back + 1 + axis.ahead), (axis.ahead - axis.back, 0))
 
 

@@ -7,17 +7,18 @@ Instead each axis merges means and sums of squared deviations, and no step subtr
 import dataclasses
 import math
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn._core import numerics
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._norm.problem import Constants, Problem
 from jax_cudnn._norm.taps import Taps, pad
 
-Window = tuple[Taps, ...]  # One for each axis.
+Stencil = tuple[Taps, ...]  # A window, by axis.
 _ALL_STATIC = Constants()
 
 
@@ -40,7 +41,7 @@ def _normalize(problem: Problem, x: Array, means: Array | None, constants: Const
         return array.astype(wide.dtype).reshape([-1 if axis == problem.channel_axis else 1 for axis in range(x.ndim)])
 
     alpha, beta, k = map(constant, constants, (1.0, problem.beta, problem.k))
-    scale = problem.scale * boosts(problem, wide) if problem.renormalize else problem.scale
+    scale = problem.scale * edge_corrections(problem, wide) if problem.renormalize else problem.scale
     base = k + alpha * scale * energy.reshape(x.shape)
     # The derivative of `**` forms `base ** (-beta - 1)`, which leaves float32's range long before the gradient does.
     return (wide * jnp.exp(-beta * jnp.log(base))).astype(x.dtype)
@@ -51,21 +52,21 @@ def _is_awkward(channels: int) -> bool:
     return not jax.export.is_symbolic_dim(channels) and channels % 4 != 0
 
 
-def boosts(problem: Problem, x: Any) -> Array:
+def edge_corrections(problem: Problem, x: Shaped) -> Array:
     """The window's weight over that which lies inside `x`, shaped to broadcast."""
     inside = reduce(jnp.multiply, (_weight_inside(Taps.along(problem, axis), x) for axis in problem.axes))
     return float(math.prod(window.size for window in problem.windows)) / _nonzero(inside)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _energy(window: Window, x: Array, means: Array | None) -> Array:
+def _energy(window: Stencil, x: Array, means: Array | None) -> Array:
     """Each window's weighted sum of `(x[q] - means[p])**2`."""
     return _filter(window, x * x) if means is None else _moments(window, x, means).squares()
 
 
 @_energy.defjvp
 def _energy_jvp(
-    window: Window, primals: tuple[Array, Array | None], tangents: tuple[Array, Array]
+    window: Stencil, primals: tuple[Array, Array | None], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """The transpose of a gradient that gathers from neighbors. JAX's own would scatter, at several times the cost."""
     (x, means), (dx, d_means) = primals, tangents
@@ -88,7 +89,7 @@ class _Moments(NamedTuple):
         return self.spread + self.weight * jnp.square(self.shift)
 
 
-def _moments(window: Window, x: Array, means: Array) -> _Moments:
+def _moments(window: Stencil, x: Array, means: Array) -> _Moments:
     padded = pad(window, x)
     moments = _Moments(jnp.ones((), x.dtype), jnp.zeros_like(padded), jnp.zeros_like(padded))
     for taps in window[:-1]:
@@ -113,26 +114,26 @@ def _merge(taps: Taps, padded: Array, parts: _Moments, center: Array) -> _Moment
     return _Moments(parts.weight * weight, shift, taps.sum(squares, inside, padded, parts.shift, parts.spread))
 
 
-def _gradient_in_x(window: Window, x: Array, means: Array | None, cotangent: Array) -> Array:
+def _gradient_in_x(window: Stencil, x: Array, means: Array | None, cotangent: Array) -> Array:
     """At each place `q`, the weighted sum of `2 * cotangent[p] * (x[q] - means[p])` over the windows that hold it."""
     # In the forward order, XLA would share differences with `_merge`, and store one for each tap.
     window = tuple(taps.mirrored() for taps in reversed(window))
     if means is None:
         return 2 * x * _filter(window, cotangent)
-    # Over the axes merged so far, `pull` sums `cotangent[p]`, and `moment` sums `cotangent[p] * (x - means[p])`.
-    pull, moment, padded = pad(window, cotangent), pad(window, cotangent * (x - means)), pad(window, x)
+    # Over the axes merged so far, `weight` sums `cotangent[p]`, and `moment` sums `cotangent[p] * (x - means[p])`.
+    weight, moment, padded = pad(window, cotangent), pad(window, cotangent * (x - means)), pad(window, x)
     for taps in window:
         center = taps.crop(padded)
-        moment = taps.sum(partial(_moment_about, center), moment, pull, padded)
-        pull, padded = taps.sum(_itself, pull), center
+        moment = taps.sum(partial(_moment_about, center), moment, weight, padded)
+        weight, padded = taps.sum(_itself, weight), center
     return 2 * moment
 
 
-def _moment_about(center: Array, moment: Array, pull: Array, x: Array) -> Array:
-    return moment + pull * (center - x)
+def _moment_about(center: Array, moment: Array, weight: Array, x: Array) -> Array:
+    return moment + weight * (center - x)
 
 
-def _filter(window: Window, a: Array) -> Array:
+def _filter(window: Stencil, a: Array) -> Array:
     """Each window's weighted sum of `a`."""
     for taps in window:
         if taps.weights:
@@ -143,7 +144,7 @@ def _filter(window: Window, a: Array) -> Array:
     return a
 
 
-def _weight_inside(taps: Taps, x: Array) -> Array:
+def _weight_inside(taps: Taps, x: Shaped) -> Array:
     """The sum of the weights that fall inside `x`, at each place of one axis."""
     return taps.sum(_itself, taps.inside(x))
 

@@ -96,39 +96,40 @@ __global__ void __launch_bounds__(kThreads)
   if (out.shift) {
     out.shift[line.at] = shift, out.spread[line.at] = spread;
   } else {
-    io.y[line.at] = varying.FormulaAt(line.at, formula).Output(x, spread, varying.BoostAt(line.at));
+    io.y[line.at] = varying.FormulaAt(line.at, formula).Output(x, spread, varying.CorrectionAt(line.at));
     if (io.squares) io.squares[line.at] = spread;
   }
 }
 
-// A partial window's sum of x[q] - x, and a partial mirrored window's sums of pull[p] and pull[p] * (x - means[p]).
+// The sum of x[q] - x over a partial window; and over a partial mirrored window, the sums of indirect[p] (`weight`) and
+// of indirect[p] * (x - means[p]) (`moment`).
 template <typename Sum>
-struct Pulls {
+struct BackwardSums {
   Sum *sum, *weight, *moment;
 };
 
 template <typename T, typename Sum>
 __device__ Slopes<Sum> SlopesAt(int64_t at, const Formula<Sum>& formula, const Varying<Sum>& varying,
                                 const Backward<T>& io) {
-  return varying.FormulaAt(at, formula).Differentiate(io.x[at], io.squares[at], varying.BoostAt(at), io.dy[at]);
+  return varying.FormulaAt(at, formula).Differentiate(io.x[at], io.squares[at], varying.CorrectionAt(at), io.dy[at]);
 }
 
-// The sums over windows of one place.
+// Starts the backward pass, with the sums over windows of a single place.
 template <typename T, int kThreads, typename Sum = SumOf<T>>
 __global__ void __launch_bounds__(kThreads)
     SeedBackward(int64_t elements, const Formula<Sum> formula, const Varying<Sum> varying, const Backward<T> io,
-                 Pulls<Sum> out) {
+                 BackwardSums<Sum> out) {
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (at >= elements) return;
   const Slopes<Sum> own = SlopesAt(at, formula, varying, io);
-  out.weight[at] = own.pull, out.moment[at] = own.pull * (Read(io.x, at) - Read(io.means, at));
+  out.weight[at] = own.indirect, out.moment[at] = own.indirect * (Read(io.x, at) - Read(io.means, at));
   if (io.terms) own.terms.Store(io.terms + at, io.term_count);
 }
 
 template <typename T, int kThreads, typename Sum = SumOf<T>>
 __global__ void __launch_bounds__(kThreads)
     AxisBackward(const Pass<Sum> pass, const Formula<Sum> formula, const Varying<Sum> varying, const Backward<T> io,
-                 Pulls<Sum> in, Pulls<Sum> out) {
+                 BackwardSums<Sum> in, BackwardSums<Sum> out) {
   const Line<Sum, kThreads> line(pass);
   if (line.at >= pass.elements) return;
   const Sum x = io.x[line.at], merged = line.merged;
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
   } else {
     const Slopes<Sum> own = SlopesAt(line.at, formula, varying, io);
     io.dx[line.at] = own.direct - moment;
-    if (io.dmeans) io.dmeans[line.at] = own.pull * sum;
+    if (io.dmeans) io.dmeans[line.at] = own.indirect * sum;
   }
 }
 

@@ -1,13 +1,17 @@
 // The normalization's arrays and the pointwise parts of its formulas, which both families of kernels share:
 //
 //   squares[p] = sum(w(q - p) * (x[q] - means[p])^2 for q in window(p))
-//   base[p]    = k + scale * boost[p] * squares[p]
+//   base[p]    = k + scale * correction[p] * squares[p]
 //   y[p]       = x[p] * base[p]^-beta
 //
-// With pull[p] = 2 * scale * boost[p] * beta * dy[p] * x[p] * base[p]^(-beta - 1), the gradients are
+// The edge correction is 1, or with `renormalize` the window's whole weight over that which lies inside the array.
 //
-//   dmeans[p] = pull[p] * sum(w(q - p) * (x[q] - means[p]) for q in window(p))
-//   dx[q]     = dy[q] * base[q]^-beta - sum(w(q - p) * pull[p] * (x[q] - means[p]) for p whose window holds q)
+// x reaches the loss directly, as a numerator, and indirectly through the squares of the windows that hold it:
+//
+//   direct[p]   = dy[p] * base[p]^-beta
+//   indirect[p] = 2 * scale * correction[p] * beta * direct[p] * x[p] / base[p], or -2 times the gradient in squares[p]
+//   dx[q]       = direct[q] - sum(w(q - p) * indirect[p] * (x[q] - means[p]) for p whose window holds q)
+//   dmeans[p]   = indirect[p] * sum(w(q - p) * (x[q] - means[p]) for q in window(p))
 //
 // Every sum is taken one axis at a time, about a value of x that lies in the window, so that a large offset in the
 // data cancels exactly before anything is rounded.
@@ -39,7 +43,7 @@ struct Backward {
   const SumOf<T>* squares;
   const T* dy;
   T* dx;
-  T* dmeans;        // Null with means.
+  T* dmeans;        // Null if means is.
   SumOf<T>* terms;  // [3, term_count] partial sums of Terms, or null if no constant is learned.
   int64_t term_count;
 };
@@ -63,30 +67,30 @@ struct Terms {
 // What the backward pass knows of a place by itself.
 template <typename Sum>
 struct Slopes {
-  Sum direct, pull;  // The first is dy * base^-beta.
+  Sum direct, indirect;
   Terms<Sum> terms;
 };
 
 template <typename Sum>
 struct Formula {
   Sum scale, beta, k;
-  Sum pull_scale;  // 2 * scale * beta.
+  Sum indirect_scale;  // 2 * scale * beta.
 
-  __device__ Sum Output(Sum x, Sum squares, Sum boost) const {
-    return x * Exp2(-beta * Log2(k + scale * boost * squares));
+  __device__ Sum Output(Sum x, Sum squares, Sum correction) const {
+    return x * Exp2(-beta * Log2(k + scale * correction * squares));
   }
 
-  __device__ Slopes<Sum> Differentiate(Sum x, Sum squares, Sum boost, Sum dy) const {
-    const Sum base = k + scale * boost * squares, log = Log2(base), direct = dy * Exp2(-beta * log);
+  __device__ Slopes<Sum> Differentiate(Sum x, Sum squares, Sum correction, Sum dy) const {
+    const Sum base = k + scale * correction * squares, log = Log2(base), direct = dy * Exp2(-beta * log);
     const Sum ratio = x * Reciprocal(base);  // Dividing x first keeps the products in range when x is huge.
     return {direct,
-            pull_scale * boost * direct * ratio,
-            {direct * ratio * (boost * squares), direct * x * log, direct * ratio}};
+            indirect_scale * correction * direct * ratio,
+            {direct * ratio * (correction * squares), direct * x * log, direct * ratio}};
   }
 };
 
-// An element's index along some neighbouring axes.
-struct Digit {
+// Finds an element's index along some neighboring axes.
+struct Coordinate {
   int64_t stride, count;
 
   __device__ int64_t operator()(int64_t element) const { return element / stride % count; }
@@ -95,16 +99,16 @@ struct Digit {
 // What of the formula may differ between elements. A null array means that it does not.
 template <typename Sum>
 struct Varying {
-  const Sum* constants;  // [groups, C, 3]: a factor of the scale, beta and k.
-  const Sum* boosts;     // [the window's axes]: the window's weight, over that inside the array.
-  Digit group, channel, place;
+  const Sum* constants;    // [groups, C, 3]: a factor of the scale, beta and k.
+  const Sum* corrections;  // [the window's axes]
+  Coordinate group, channel, place;
 
   __device__ Formula<Sum> FormulaAt(int64_t element, const Formula<Sum>& common) const {
     if (!constants) return common;
     const Sum* own = constants + (group(element) * channel.count + channel(element)) * 3;
     return {common.scale * own[0], own[1], own[2], 2 * common.scale * own[0] * own[1]};
   }
-  __device__ Sum BoostAt(int64_t element) const { return boosts ? boosts[place(element)] : 1; }
+  __device__ Sum CorrectionAt(int64_t element) const { return corrections ? corrections[place(element)] : 1; }
 };
 
 }  // namespace jax_cudnn::norm
