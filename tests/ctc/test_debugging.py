@@ -61,8 +61,7 @@ def test_paths(implementation, tool):
     np.testing.assert_array_equal(spans.labels[:3], LABELS[:3])
 
 
-def test_fused_returns_no_floats_that_it_leaves_unwritten(monkeypatch):
-    monkeypatch.setattr("jax_cudnn._core.extension.obstacle", lambda: None)  # Tracing needs no extension.
+def test_fused_returns_no_floats_that_it_leaves_unwritten(installed):
     loss = lambda x: jc.ctc_loss(x, LABELS, implementation="fused")
     results = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(loss, x), LOGITS))
     assert {a.shape for a in results if a.dtype == np.float32} <= {LOGITS.shape, LOGITS.shape[:1]}

@@ -103,9 +103,8 @@ def test_unnormalized_scores_and_concatenated_labels_match_pytorch(implementatio
     losses, gradient = loss_and_gradient(scores, labels, frames, counts, normalize=False, implementation=implementation)
     close(losses, expected.detach().numpy(), 1e-4)
     real = np.arange(40) < frames[:, None]
-    close(
-        gradient, theirs.grad.numpy() - np.exp(scores.astype(np.float64)) * real[..., None], 5e-5
-    )  # PyTorch adds that.
+    added_by_pytorch = np.exp(scores.astype(np.float64)) * real[..., None]
+    close(gradient, theirs.grad.numpy() - added_by_pytorch, 5e-5)
 
 
 @implementations()

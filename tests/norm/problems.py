@@ -1,7 +1,5 @@
 """Random normalization problems, checked against the oracle."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +36,7 @@ def draw(rng, shape, dtype="float32", offset=0.0, spread=1.0):
 
 def compare(x, means, dy, implementation, **options):
     """Asserts that the value and the gradients have `x`'s dtype and match the oracle's."""
-    with jax.enable_x64() if x.dtype == np.float64 else contextlib.nullcontext():
+    with jax.enable_x64(x.dtype == np.float64):
         actual = value_and_gradients(x, means, dy, implementation=implementation, **options)
     assert all(a.dtype == x.dtype for a in jax.tree.leaves(actual))
     assert_close(actual, oracle.normalize(x, means, dy, **options), TOLERANCES[x.dtype.name])

@@ -12,7 +12,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn as jc
-import simulator
 from all_operations.operations import stack
 from jax_cudnn import linen as our_linen
 from jax_cudnn import nnx as our_nnx
@@ -73,15 +72,7 @@ def test_weighted_windows_of_each_reach_in_several_segments(size, rng):
 
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("across_channels, spatial", [(True, (40,)), (False, (9,)), (False, (30, 5))])
-@pytest.mark.parametrize(
-    "machine",
-    [
-        pytest.param(contextlib.nullcontext, marks=pytest.mark.gpu),
-        pytest.param(simulator.gpu, marks=simulator.needs_compiler),
-    ],
-    ids=["gpu", "simulator"],
-)
-def test_the_kernels_give_each_group_and_channel_its_constants(machine, across_channels, spatial, channels_first, rng):
+def test_the_kernels_give_each_group_and_channel_its_constants(kernels, across_channels, spatial, channels_first, rng):
     x, _, dy = draw(rng, (3, 2, *spatial) if channels_first else (3, *spatial, 2))
     members = [LEARNED, {name: np.asarray(1.5 * value) for name, value in LEARNED.items()}]
     options = {"across_channels": across_channels, "channels_first": channels_first, "size": 3}
@@ -90,13 +81,12 @@ def test_the_kernels_give_each_group_and_channel_its_constants(machine, across_c
         y, pullback = jax.vjp(lambda x, c: normalize(x, None, implementation="fused", **c, **options), x, constants)
         return y, *pullback(dy)
 
-    with machine():
-        actual = jax.jit(jax.vmap(run))(stack(members))
+    actual = jax.jit(jax.vmap(run))(stack(members))
     expected = (oracle.with_constants(x, None, dy, **constants, **options) for constants in members)
     assert_close(actual, stack([(y, dx, d_constants) for y, dx, _, d_constants in expected]), 1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["xla", pytest.param("fused", marks=pytest.mark.gpu)])
+@implementations("xla", "fused")
 def test_a_gaussian_survives_an_offset_and_an_outlier(implementation, rng):
     x, means, dy = draw(rng, (1, 20, 20, 2), offset=1e5)
     compare_learned(x, means, dy, LEARNED, implementation, window=GAUSSIAN, renormalize=True)

@@ -146,6 +146,11 @@ def test_across_the_edges_of_tiles(implementation, shape, size, dtype, rng):
     compare(*draw(rng, shape, dtype), implementation, size=size, **STRONG)
 
 
+@pytest.mark.parametrize("size", [2, 9, 19], ids=["short", "with shared rows", "by axis"])
+def test_each_kind_of_kernel(kernels, size, rng):
+    compare(*draw(rng, (1, 21, 19, 2), offset=1e4), "fused", size=size, renormalize=size != 9, **STRONG)
+
+
 @implementations()
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("size", [4, 5])
