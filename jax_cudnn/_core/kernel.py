@@ -92,7 +92,8 @@ class Kernel:
       takes: `(problem, G, B) ->` whether one launch can take so many, now that `vmap` has added to them. If not, the
         groups or the rows are launched in parts.
       plain: What the default runs if the launch fails to compile, in the form of `reference`; by default, that.
-      reads: The kernel whose residuals this one reads. Where that one fails to compile, so does this.
+      reads: The kernel whose residuals this one reads. Once the default has run plain JAX in place of that one, it
+        does so for this one too.
     """
 
     def __init__(
@@ -216,7 +217,7 @@ class Kernel:
             for a, by_row in zip(args, call.operand_has_rows)
         ]
         try:
-            if self.reads and self.reads.failure:
+            if call.problem.by_default and self.reads and self.reads.failure:
                 raise self.reads.failure
             out = self._launch_in_parts(call, flat, *merged, row_axis=int(has_groups))
         except extension.CompileError as error:
