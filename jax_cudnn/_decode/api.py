@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cudnn._core import checks, numerics, sharding, transcripts
 from jax_cudnn._core.dispatch import Implementation, Operation
 from jax_cudnn._decode import distance, fused, xla
-from jax_cudnn._decode.ngram import NGramModel
+from jax_cudnn._decode.ngram import FLOAT_TABLES, NGramModel
 from jax_cudnn._decode.problem import Hypotheses, Problem
 
 MAX_BEAM_SIZE = 16_384  # A frame's time grows with its square.
@@ -69,7 +69,7 @@ def ctc_beam_search(
     dtype = numerics.promote(logits)
     weight = _check_finite("lm_weight", lm_weight, dtype)
     bonus = _check_finite("insertion_bonus", insertion_bonus, dtype)
-    _check_model(lm, shape[2])
+    lm = None if lm is None else _check_model(lm, vocabulary=shape[2])
     if lm is None or weight == 0:
         lm, weight = None, 0.0
     problem = Problem(shape, dtype, blank, bool(time_major), beam_size, n_best, weight, bonus)
@@ -111,19 +111,28 @@ def _check_finite(option: str, value: object, dtype: DTypeLike) -> float:
     return number
 
 
-def _check_model(lm: object, vocabulary: int) -> None:
-    if lm is None:
-        return
+def _check_model(lm: object, vocabulary: int) -> NGramModel:
+    """A model may have been stored and rebuilt. Lookups clip their indices, so a table cut short would pass unseen."""
+    name = "ctc_beam_search"
     if not isinstance(lm, NGramModel):
-        raise TypeError(f"ctc_beam_search: lm is a {type(lm).__name__}; expected None or what read_arpa returns")
-    for name, table in lm._asdict().items():
+        raise TypeError(f"{name}: lm is a {type(lm).__name__}; expected None or what read_arpa returns")
+    lm = NGramModel(*(checks.array(name, f"lm.{field}", table) for field, table in lm._asdict().items()))
+    for field, table in lm._asdict().items():
         if table.ndim != 1 or table.size == 0:
-            raise ValueError(f"ctc_beam_search: lm.{name} has shape {table.shape}; expected one axis, and not empty")
+            raise ValueError(f"{name}: lm.{field} has shape {table.shape}; expected one axis, and not empty")
     if lm.words.shape != (vocabulary,):
         raise ValueError(
-            f"ctc_beam_search: lm was read with a vocabulary of {lm.words.shape[-1]} tokens; expected the "
-            f"{vocabulary} of logits, the blank included"
+            f"{name}: lm was read with a vocabulary of {lm.words.size} tokens; expected the {vocabulary} of logits, "
+            "the blank included"
         )
+    for field, table in lm._asdict().items():
+        (checks.floats if field in FLOAT_TABLES else checks.integers)(name, f"lm.{field}", table)
+    for field in ("log_prob", "next_state"):
+        checks.shape(name, f"lm.{field}", getattr(lm, field), lm.last_word.shape, "[N]", ", as lm.last_word has")
+    for field in ("shorter_state", "ceiling"):
+        checks.shape(name, f"lm.{field}", getattr(lm, field), lm.backoff.shape, "[S]", ", as lm.backoff has")
+    checks.shape(name, "lm.first_child", lm.first_child, (lm.backoff.size + 1,), "[S + 1]", ", as lm.backoff is [S]")
+    return lm
 
 
 def _search(

@@ -15,6 +15,7 @@ from ctc import oracle as ctc_oracle
 from decode import oracle
 from decode.problems import check_random_problem, check_row, draw_model, load, rows_checked, search
 from jax_cudnn._decode.xla import Hash
+from support import bits
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -128,6 +129,23 @@ def test_cudnn_has_no_search():
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         jc.ctc_beam_search(np.zeros((1, 2, 3), np.float32), **options)
+
+
+@pytest.mark.parametrize("field", [field for field in jc.NGramModel._fields if field != "counts"])
+def test_a_table_that_was_cut_short_is_refused(rng, field):
+    lm = jax.device_get(load(draw_model(rng, 3, 2)))
+    with pytest.raises(ValueError, match=rf"lm\.{field}|vocabulary of 2 tokens"):
+        jc.ctc_beam_search(np.zeros((1, 2, 3), np.float32), lm=lm._replace(**{field: getattr(lm, field)[:-1]}))
+
+
+def test_a_model_may_be_rebuilt_from_lists_but_keeps_its_kinds_of_numbers(rng):
+    lm, logits = jax.device_get(load(draw_model(rng, 3, 2))), rng.standard_normal((1, 2, 3), np.float32)
+    rebuilt = jc.NGramModel(*(table.tolist() for table in lm))
+    assert bits(jc.ctc_beam_search(logits, lm=rebuilt)) == bits(jc.ctc_beam_search(logits, lm=lm))
+    with pytest.raises(TypeError, match=r"lm\.next_state has dtype float16; expected an integer"):
+        jc.ctc_beam_search(logits, lm=lm._replace(next_state=lm.next_state.astype(np.float16)))
+    with pytest.raises(TypeError, match=r"lm\.backoff has dtype int32; expected float16"):
+        jc.ctc_beam_search(logits, lm=lm._replace(backoff=lm.backoff.astype(np.int32)))
 
 
 @pytest.mark.parametrize("option", ["lm_weight", "insertion_bonus"])
