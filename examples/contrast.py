@@ -47,18 +47,18 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("contrast.png"), help="the picture to write")
     parser.add_argument("--photo", choices=("china.jpg", "flower.jpg"), default="china.jpg")
     parser.add_argument("--size", type=int, default=15, help="the Gaussian window's side, in pixels")
-    options = parser.parse_args()
-    if options.size < 2:
-        parser.error(f"--size is {options.size}; expected at least 2")
+    args = parser.parse_args()
+    if args.size < 2:
+        parser.error(f"--size is {args.size}; expected at least 2")
 
-    before = jnp.asarray(load_sample_image(options.photo)[None] / 255, jnp.float32)
-    print(jc.explain(lambda images: normalize_contrast(images, options.size), before))
-    after = 0.5 + normalize_contrast(before, options.size) / 5  # Shows 2.5 standard deviations each way.
+    before = jnp.asarray(load_sample_image(args.photo)[None] / 255, jnp.float32)
+    print(jc.explain(lambda images: normalize_contrast(images, args.size), before))
+    after = 0.5 + normalize_contrast(before, args.size) / 5  # Shows 2.5 standard deviations each way.
 
     picture = np.concatenate([before[0], after[0]], axis=1)
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.round(255 * picture.clip(0, 1)).astype(np.uint8)).save(options.output)
-    print(f"wrote {options.output}")
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.round(255 * picture.clip(0, 1)).astype(np.uint8)).save(args.output)
+    print(f"wrote {args.output}")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,5 @@ def load() -> tuple[Callable[[int], Lines], Lines]:
 
 def error_rate(readings: Array, lines: Lines) -> float:
     """The edits that would correct the readings, which are padded with -1, for each digit of the lines."""
-    return float(
-        jc.edit_distance(readings, lines.digits, b_lengths=lines.digit_counts).sum() / lines.digit_counts.sum()
-    )
+    edits = jc.edit_distance(readings, lines.digits, b_lengths=lines.digit_counts)
+    return float(edits.sum() / lines.digit_counts.sum())

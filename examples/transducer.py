@@ -81,11 +81,11 @@ def read(model: Transducer, lines: Lines) -> Array:
         emits = is_reading(now) & (token != BLANK)
         predicted, state = model.predict(token[:, None], now.state)
         return Reading(
-            now.frame + ~emits,
-            now.count + emits,
-            now.digits.at[rows, now.count].set(jnp.where(emits, token, -1)),
-            jnp.where(emits[:, None, None], predicted, now.predicted),
-            jax.tree.map(lambda new, old: jnp.where(emits[None, :, None], new, old), state, now.state),
+            frame=now.frame + ~emits,
+            count=now.count + emits,
+            digits=now.digits.at[rows, now.count].set(jnp.where(emits, token, -1)),
+            predicted=jnp.where(emits[:, None, None], predicted, now.predicted),
+            state=jax.tree.map(lambda new, old: jnp.where(emits[None, :, None], new, old), state, now.state),
         )
 
     zeros, nothing = jnp.zeros_like(rows), jnp.full((len(rows), frames), -1)
