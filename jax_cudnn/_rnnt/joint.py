@@ -104,7 +104,7 @@ class _Network:
 
     def _launch(
         self, name: str, grid: cuda.Grid, nodes: Mapping[str, object], *more: object
-    ) -> dict[cuda.Output, Array]:
+    ) -> dict[cuda.Output | None, Array]:
         kernel = f"rnnt::{name}<{cuda.ctype(self.problem.dtype)}, rnnt::{self.problem.activation.title()}>"
         arguments = self.batch.fields, nodes, self.features, self.width, *more
         return cuda.launch("_rnnt/kernels/joint.cuh", kernel, grid, *arguments)
