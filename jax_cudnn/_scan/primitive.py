@@ -165,6 +165,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, mode: Mode, marker: obje
     ):
         return mlir.lower_fun(plain)(ctx, *values)
     _choose(ctx.avals_in, ctx.avals_out, mode, params)  # A derivative may be refused where its scan was not.
+    if not params["length"]:  # A schedule needs a last step.
+        return mlir.lower_fun(plain)(ctx, *values)
 
     def fused(*operands: Array) -> list[Array]:
         with sharding.in_mesh_of(operands):

@@ -216,6 +216,24 @@ def test_a_sum_that_an_infinite_sum_scales_is_as_in_lax_scan(rng):
     np.testing.assert_allclose(actual, lax.scan(step, h, x[None])[0], rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "step, dtype",
+    [
+        (lambda h, x: (jnp.tanh(x + h - h.mean(1, keepdims=True)), h), "float32"),
+        (lambda h, x: (x, h), "float32"),
+        (lambda h, x: (h + jnp.inf, None), "float32"),
+        (lambda h, x: (h + 1, h), "int32"),
+    ],
+    ids=["a kernel", "a delay", "a total", "a counter"],
+)
+def test_a_scan_of_no_steps_gives_its_first_carry(step, dtype):
+    h = np.ones((2, 40), dtype)
+    with kernels():
+        last, ys = jit(partial(fused, step))(h, h[None][:0])
+    np.testing.assert_array_equal(last, h)
+    assert ys is None or ys.shape == (0, *h.shape)
+
+
 @pytest.mark.parametrize("record", [GPUS["H100"], GPUS["T4"]], ids=["H100", "T4"])
 @pytest.mark.parametrize("has_sum", [False, True])
 def test_a_step_with_no_product_takes_any_width(rng, record, has_sum):
