@@ -113,6 +113,15 @@ def stacked_states(w, h, x):
     return h.at[:, (x[0, 0] * 2).astype(int)].add(jnp.sin(h[:, 0])).reshape(B, H)  # The index may lie outside.
 
 
+def index_of(x):
+    """It may be negative, or lie outside."""
+    return (x[0, 0] * 5).astype(int)
+
+
+def ring_buffer(w, h, x):
+    return lax.dynamic_update_index_in_dim(h, jnp.tanh(x + h @ w)[:, 0], index_of(x), 1)
+
+
 def shared_product(w, h, x):
     """The whole of a product is needed, besides its parts."""
     both = h @ jnp.hstack([w, w.T])
@@ -149,6 +158,14 @@ STEPS = {
     "sampling": lambda w, h, x: nn.one_hot(jax.random.categorical(jax.random.key(0), h @ w + x), H) + jnp.sin(h),
     "cumulative gates": lambda w, h, x: h * jnp.cumsum(nn.softmax(h @ w), 1) + lax.cummax(h + x, 1, reverse=True) / 3,
     "stacked states": stacked_states,
+    "an index from the input": lambda w, h, x: jnp.tanh(x + h @ w + h[:, index_of(x)][:, None]),
+    "an index into an axis of one": lambda w, h, x: jnp.tanh(x + h[:, None][:, index_of(x)] @ w),
+    "an index from an inner loop": lambda w, h, x: lax.fori_loop(0, 3, lambda i, h: x * h[:, i][:, None], h),
+    "an index under vmap": lambda w, h, x: jax.vmap(lambda h: jnp.tanh(h @ w + h[index_of(x)]))(h),
+    "a ring buffer under vmap": lambda w, h, x: jax.vmap(
+        lambda h: lax.dynamic_update_index_in_dim(h, jnp.sin(h @ w[0]), index_of(x), 0)
+    )(h),
+    "a ring buffer": ring_buffer,
     "a sort outside the cycle": lambda w, h, x: jnp.tanh(jnp.sort(x) + h @ jnp.linalg.inv(w + 3 * jnp.eye(H))),
     "a gather outside the cycle": lambda w, h, x: jnp.tanh(w[x.argmax(1)] + h @ w),
     "a straight-through estimate": lambda w, h, x: h @ w + x + lax.stop_gradient(jnp.round(h) - h),
@@ -308,6 +325,7 @@ REFUSED = {
     "reduce_sum .* mixes rows": lambda w, h, x: jnp.tanh((h - h.mean(0)) @ w + x),
     "sort .* is not an operation that a kernel can do": lambda w, h, x: jnp.sort(h + x),
     "gather .* is not an operation": lambda w, h, x: x + jnp.take(w, h.argmax(1), 0),
+    "dynamic_slice .* is not an operation": lambda w, h, x: x + h[:, index_of(h)][:, None],
     "while .* is not an operation": inner_loop,
     "dot_general .* has weights that change from step to step": lambda w, h, x: h @ (w + x[0]),
     "debug_callback .* has side effects": printing,
