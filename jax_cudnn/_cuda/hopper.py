@@ -1,5 +1,7 @@
 """The sizes that `kernels/hopper.cuh` fixes."""
 
-LINE_BYTES = 128
+from jax_cudnn._cuda.sizes import fixed_by
+
+LINE_BYTES = fixed_by("hopper.cuh", "kLineBytes")
 SWIZZLE_BYTES = 8 * LINE_BYTES  # Stages are aligned to this.
 WARPGROUP_THREADS = 128

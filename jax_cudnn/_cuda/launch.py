@@ -6,38 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_cudnn._core import extension
 from jax_cudnn._cuda import compiler, gpu, parameters
-from jax_cudnn._cuda.parameters import WAVE_START, Leaf, Output, TensorMap
+from jax_cudnn._cuda.parameters import WAVE_START, Layout, Output, TensorMap
 
-_CTYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "double"}
 _MOST_BLOCKS = (2**31 - 1, 65_535, 65_535)  # In one launch, along x, y and z.
 _TENSOR_MAP_TYPES = {2: 1, 4: 11}  # By an element's bytes: CU_TENSOR_MAP_DATA_TYPE_UINT16 and _TFLOAT32.
-
-
-def ctype(dtype: DTypeLike, is_split: bool = False) -> str:
-    """A float type's name in a kernel. The products of a float32 that `is_split` take three of TF32 each."""
-    return "Single" if is_split else _CTYPES[jnp.dtype(dtype).name]
-
-
-def ceil_div(size: int, each: int) -> int:
-    """How many parts of `each` cover `size`."""
-    return -(-size // each)
-
-
-def round_up(size: int, each: int) -> int:
-    return ceil_div(size, each) * each
-
-
-def pad(array: Array, sizes: Mapping[int, int]) -> Array:
-    """Appends zeros to bring these axes to these sizes."""
-    sizes = {axis % array.ndim: size for axis, size in sizes.items()}
-    return jnp.pad(array, [(0, sizes.get(axis, size) - size) for axis, size in enumerate(array.shape)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +38,7 @@ class Grid:
     wave: int = _MOST_BLOCKS[1]
 
 
-def launch(header: str, kernel: str, grid: Grid, *arguments: Any, source: str = "") -> dict[Any, Any]:
+def launch(header: str, kernel: str, grid: Grid, *arguments: object, source: str = "") -> dict[Output | None, Any]:
     """Compiles a kernel for the GPU at hand, unless a cache has it, and launches it.
 
     Args:
@@ -75,16 +52,11 @@ def launch(header: str, kernel: str, grid: Grid, *arguments: Any, source: str = 
       The array of each `Output` among the arguments. None maps to None, so an absent one needs no case of its own.
     """
     layouts = [parameters.lay_out(argument) for argument in arguments]
-    includes = [f'#include "{name}"' for name in (header, "_cuda/kernels/parameters.cuh")]
-    lines = [*includes, "using namespace jax_cudnn;", source, *parameters.assertions(kernel, layouts), ""]
-    compiled = compiler.build("\n".join(lines), kernel, gpu.target())
+    compiled = compiler.build(parameters.checked_source(header, source, kernel, layouts), kernel, gpu.target())
 
-    packed = parameters.join({f"{index}:": layout for index, layout in enumerate(layouts)})
-    operands, outputs = _buffers(packed.leaves)
+    packed, starts = parameters.pack(layouts)
+    operands, outputs = buffers_of(packed)
     numbers = {id(buffer): number for number, buffer in enumerate([*operands, *outputs])}
-    starts = [next(leaf.offset for leaf in packed.leaves if leaf.path.startswith(f"{i}:")) for i in range(len(layouts))]
-    pointers = [(leaf.offset, numbers[id(leaf.value)]) for leaf in packed.leaves if id(leaf.value) in numbers]
-    tensors = [leaf for leaf in packed.leaves if isinstance(leaf.value, TensorMap)]
     call = jax.ffi.ffi_call(
         extension.LAUNCH,
         [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
@@ -96,26 +68,26 @@ def launch(header: str, kernel: str, grid: Grid, *arguments: Any, source: str = 
         digest=hashlib.sha256(compiled.image).hexdigest(),
         image=np.frombuffer(compiled.image, np.uint8),
         entry=compiled.entry,
-        geometry=_words(_geometry(kernel, grid, packed.leaves)),
-        parameters=_numbers(packed),
+        geometry=_words(geometry_of(kernel, grid, packed)),
+        parameters=bytes_of(packed),
         starts=_words(starts),
-        pointers=_words(pointers),
-        tensor_maps=_words([_tensor_map(leaf, numbers[id(leaf.value.array)]) for leaf in tensors]),
+        pointers=_words(pointers_of(packed, numbers)),
+        tensor_maps=_words(_tensor_maps(packed, numbers)),
         zeroed=_words([numbers[id(output)] for output in outputs if output.zeroed]),
     )
     return {None: None, **dict(zip(outputs, results))}
 
 
-def _buffers(leaves: Sequence[Leaf]) -> tuple[list[Array], list[Output]]:
+def buffers_of(packed: Layout) -> tuple[list[Array], list[Output]]:
     """The call's operands and results, each once."""
-    values = [leaf.value.array if isinstance(leaf.value, TensorMap) else leaf.value for leaf in leaves]
+    values = [leaf.value.array if isinstance(leaf.value, TensorMap) else leaf.value for leaf in packed.leaves]
     outputs = list(dict.fromkeys(value for value in values if isinstance(value, Output)))
     read = [*values, *(output.over for output in outputs)]
     return list({id(value): value for value in read if isinstance(value, Array)}.values()), outputs
 
 
-def _numbers(packed: parameters.Layout) -> np.ndarray:
-    """The parameters' bytes, with zeros where the handler has something to fill in."""
+def bytes_of(packed: Layout) -> np.ndarray:
+    """With zeros where the handler has something to fill in."""
     memory = np.zeros(packed.size, np.uint8)
     for _, offset, value in packed.leaves:
         if isinstance(value, np.generic):
@@ -123,20 +95,31 @@ def _numbers(packed: parameters.Layout) -> np.ndarray:
     return memory
 
 
-def _geometry(kernel: str, grid: Grid, leaves: Sequence[Leaf]) -> list[int]:
+def pointers_of(packed: Layout, numbers: Mapping[int, int]) -> list[tuple[int, int]]:
+    """The handler's `Pointer`s: an offset, and a buffer. `numbers` gives each buffer's by its `id`."""
+    return [(leaf.offset, numbers[id(leaf.value)]) for leaf in packed.leaves if id(leaf.value) in numbers]
+
+
+def geometry_of(kernel: str, grid: Grid, packed: Layout) -> list[int]:
+    """The handler's `Geometry`."""
     x, y, z = _padded(grid.blocks, 3)
     wave = min(y, grid.wave)
-    wave_offset = next((leaf.offset for leaf in leaves if leaf.value is WAVE_START), -1)
+    wave_offset = next((leaf.offset for leaf in packed.leaves if leaf.value is WAVE_START), -1)
     fits = all(0 < blocks <= most for blocks, most in zip((x, wave, z), _MOST_BLOCKS))
     if not fits or (wave < y and wave_offset < 0) or grid.shared_bytes > gpu.target().shared_bytes_per_block:
         raise NotImplementedError(f"{gpu.target().name} cannot launch {kernel} as {grid}; use implementation='xla'")
     return [x, y, z, *_padded(grid.threads, 3), grid.shared_bytes, grid.cluster, grid.cooperative, wave, wave_offset]
 
 
-def _tensor_map(leaf: Leaf, buffer: int) -> list[int]:
-    tensor, size = leaf.value, np.dtype(leaf.value.array.dtype).itemsize
-    axes = [*_padded(tensor.shape, 5), *_padded(tensor.box, 5), *_padded(tensor.gaits, 5)]
-    return [leaf.offset, buffer, _TENSOR_MAP_TYPES[size], size, len(tensor.shape), *axes]
+def _tensor_maps(packed: Layout, numbers: Mapping[int, int]) -> list[list[int]]:
+    """The handler's `TensorMap`s."""
+    records = []
+    for _, offset, tensor in packed.leaves:
+        if isinstance(tensor, TensorMap):
+            buffer, size = numbers[id(tensor.array)], np.dtype(tensor.array.dtype).itemsize
+            axes = [*_padded(tensor.shape, 5), *_padded(tensor.box, 5), *_padded(tensor.element_strides, 5)]
+            records.append([offset, buffer, _TENSOR_MAP_TYPES[size], size, len(tensor.shape), *axes])
+    return records
 
 
 def _padded(sizes: int | Sequence[int], count: int) -> list[int]:
@@ -144,5 +127,5 @@ def _padded(sizes: int | Sequence[int], count: int) -> list[int]:
     return given + [1] * (count - len(given))
 
 
-def _words(values: Any) -> np.ndarray:
+def _words(values: Sequence[int] | Sequence[Sequence[int]]) -> np.ndarray:
     return np.array(values, np.int64).ravel()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_cudnn._core import extension
 from jax_cudnn._core.extension import CompileError
@@ -70,12 +70,12 @@ class Nvrtc:
         self._call(f"nvrtcGet{part}", program, buffer := ctypes.create_string_buffer(size.value))
         return buffer.raw
 
-    def _call(self, function: str, *arguments: Any) -> None:
+    def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
             raise CompileError(f"{function} failed: {self._library.nvrtcGetErrorString(status).decode()}")
 
 
-def _strings(values: Iterable[str]) -> Any:
+def _strings(values: Iterable[str]) -> "ctypes.Array[c_char_p]":
     encoded = [value.encode() for value in values]
     return (c_char_p * len(encoded))(*encoded)
 

@@ -13,14 +13,21 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 WAVE_START = object()
 WORD = np.int32  # Of arrays for the kernels alone. They are left partly unwritten, so floats would trip `debug_nans`.
+_CTYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "double"}
+
+
+def ctype(dtype: DTypeLike, is_split: bool = False) -> str:
+    """A float type's name in a kernel. The products of a float32 that `is_split` take three of TF32 each."""
+    return "Single" if is_split else _CTYPES[jnp.dtype(dtype).name]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,14 +54,14 @@ class TensorMap:
     """Lets Hopper's tensor memory accelerator load boxes of an array, swizzled in lines of 128 bytes.
 
     `shape` views the array with at most five axes. It and `box` give the innermost axis first. What lies outside the
-    array is zero, and float32 is rounded to TF32 on the way. With `gaits`, a box takes every so many elements of
-    each axis.
+    array is zero, and float32 is rounded to TF32 on the way. With `element_strides`, a box takes every so many
+    elements of each axis.
     """
 
     array: Array | Output
     shape: Sequence[int]
     box: Sequence[int]
-    gaits: Sequence[int] = ()
+    element_strides: Sequence[int] = ()
 
 
 class Leaf(NamedTuple):
@@ -62,7 +69,7 @@ class Leaf(NamedTuple):
 
     path: str  # Within its parameter, as in ".axes[1].size".
     offset: int
-    value: Any
+    value: object
 
 
 class Layout(NamedTuple):
@@ -73,21 +80,28 @@ class Layout(NamedTuple):
     leaves: list[Leaf]
 
 
-def lay_out(value: Any) -> Layout:
+def lay_out(value: object) -> Layout:
     """Gives every field its natural alignment."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return join({f".{name}": lay_out(field) for name, field in value.items()})
+        return _join({f".{name}": lay_out(field) for name, field in value.items()})
     if isinstance(value, list | tuple):
-        return join({f"[{index}]": lay_out(element) for index, element in enumerate(value)})
+        return _join({f"[{index}]": lay_out(element) for index, element in enumerate(value)})
     if type(value) in _NUMBERS:
         value = _NUMBERS[type(value)](value)
     size = _describe(value)[1]
     return Layout(size, min(size, 64), [Leaf("", 0, value)])
 
 
-def join(parts: dict[str, Layout]) -> Layout:
+def pack(parameters: Sequence[Layout]) -> tuple[Layout, list[int]]:
+    """All of a kernel's parameters as one value, and the offset of each."""
+    packed = _join({f"{index}:": layout for index, layout in enumerate(parameters)})
+    offsets = lambda index: (leaf.offset for leaf in packed.leaves if leaf.path.startswith(f"{index}:"))
+    return packed, [next(offsets(index)) for index in range(len(parameters))]
+
+
+def _join(parts: dict[str, Layout]) -> Layout:
     """Puts named parts one after another."""
     end, leaves = 0, []
     for name, part in parts.items():
@@ -98,10 +112,14 @@ def join(parts: dict[str, Layout]) -> Layout:
     return Layout(end + -end % alignment, alignment, leaves)
 
 
-_NUMBERS: dict[type, Any] = {bool: np.bool_, int: np.int32, float: np.float32}  # A large int raises OverflowError.
+_NUMBERS: dict[type, type[np.generic]] = {
+    bool: np.bool_,
+    int: np.int32,
+    float: np.float32,
+}  # A large int raises OverflowError.
 
 
-def _describe(value: Any) -> tuple[str, int]:
+def _describe(value: object) -> tuple[str, int]:
     """A leaf's `Kind` in `parameters.cuh`, and its bytes."""
     if isinstance(value, np.generic):
         return "kFloat" if value.dtype.kind == "f" else "kInteger", value.itemsize
@@ -114,8 +132,14 @@ def _describe(value: Any) -> tuple[str, int]:
     raise TypeError(f"a kernel cannot take a {type(value).__name__}")
 
 
-def assertions(kernel: str, parameters: Sequence[Layout]) -> Iterator[str]:
-    """Lines of C++ that compile only if the kernel's own declaration agrees. They do not depend on any value."""
+def checked_source(header: str, generated: str, kernel: str, parameters: Sequence[Layout]) -> str:
+    """A kernel's whole source, which compiles only if the kernel declares these parameters."""
+    includes = [f'#include "{name}"' for name in (header, "_cuda/kernels/parameters.cuh")]
+    return "\n".join([*includes, "using namespace jax_cudnn;", generated, *_assertions(kernel, parameters), ""])
+
+
+def _assertions(kernel: str, parameters: Sequence[Layout]) -> Iterator[str]:
+    """They depend on no value, so that new values compile nothing."""
     yield f"using Signature = decltype(SignatureOf(&{kernel}));"
     yield f"static_assert(Signature::kCount == {len(parameters)});"
     for index, parameter in enumerate(parameters):

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_cudnn._cuda.launch import Grid, ceil_div
+from jax_cudnn._cuda.launch import Grid
+from jax_cudnn._cuda.sizes import ceil_div, fixed_by
 
-BLOCK_THREADS = 128
+BLOCK_THREADS = fixed_by("softmax.cuh", "kSoftmaxThreads")
 MAX_VOCABULARY = 2**24
 _WARP_VOCABULARY = 2048  # The most tokens that one warp takes; more get a block.
 

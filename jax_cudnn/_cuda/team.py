@@ -6,15 +6,20 @@ from typing import Literal
 import numpy as np
 
 from jax_cudnn._cuda.gpu import Gpu
-from jax_cudnn._cuda.launch import Grid, ceil_div
+from jax_cudnn._cuda.launch import Grid
 from jax_cudnn._cuda.parameters import Output
+from jax_cudnn._cuda.sizes import ceil_div, fixed_by
 
-THREADS, WARPS, TILE_ROWS = 256, 8, 8
-COUNTER_BYTES = 128
-CHUNK_BYTES, BAND, FRAGMENT_REGISTERS = 64, 16, 8  # A fragment of weights: its depth, its outputs, a lane's share.
-FRAGMENT_BYTES = 4 * FRAGMENT_REGISTERS
-FACTOR_BUFFERS, TERM_BUFFERS = 8, 2  # As in `kernels/polling.cuh`.
-BARRIER_BYTES = 16  # The static shared memory of one exchange within a cluster.
+THREADS = fixed_by("exchange.cuh", "kThreads")
+WARPS = THREADS // 32
+COUNTER_BYTES = fixed_by("exchange.cuh", "kCounterBytes")
+BARRIER_BYTES = fixed_by("exchange.cuh", "kBarrierBytes")
+FACTOR_BUFFERS, TERM_BUFFERS = fixed_by("polling.cuh", "kFactorBuffers"), fixed_by("polling.cuh", "kTermBuffers")
+# `kernels/product.cuh` draws these.
+TILE_ROWS, CHUNK_BYTES = fixed_by("product.cuh", "kTileRows"), fixed_by("product.cuh", "kChunkBytes")
+BAND = 16  # The M of mma.sync.
+FRAGMENT_BYTES = BAND * CHUNK_BYTES // 32  # A lane's share.
+FRAGMENT_REGISTERS = FRAGMENT_BYTES // 4
 _CLUSTERS_FILL = 0.9  # A cluster lies within one group of multiprocessors, so some are left over.
 
 Link = Literal["None", "Block", "Cluster", "Grid"]

@@ -1,6 +1,6 @@
 """How `kernels/wavefront.cuh` divides a row's lattice."""
 
-from jax_cudnn._cuda.launch import ceil_div
+from jax_cudnn._cuda.sizes import ceil_div
 
 CHUNK = 16  # Steps between a block's barriers.
 STRIP_WARPS = 16  # The most in a block.

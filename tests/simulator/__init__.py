@@ -29,7 +29,7 @@ import pytest
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import extension
 from jax_cudnn._cuda import parameters
-from jax_cudnn._cuda.launch import _buffers, _geometry, _numbers
+from jax_cudnn._cuda.launch import buffers_of, bytes_of, geometry_of, pointers_of
 from simulator import build
 from support import gpus, stand_in
 
@@ -52,15 +52,15 @@ def gpu(record=gpus.H100, seed=0, timeout=120):
 
 def _launch(seed, timeout, header, kernel, grid, *arguments, source=""):
     layouts = [parameters.lay_out(argument) for argument in arguments]
-    packed = parameters.join({f"{index}:": layout for index, layout in enumerate(layouts)})
+    packed, _ = parameters.pack(layouts)
     if any(isinstance(leaf.value, cuda.TensorMap) for leaf in packed.leaves):
         raise NotImplementedError(f"{kernel} takes a TensorMap, and the simulator has no TMA")
-    geometry = _geometry(kernel, grid, packed.leaves)
+    geometry = geometry_of(kernel, grid, packed)
     _check_fit(kernel, grid)
     program = build.program(header, source, kernel, layouts, cuda.target())
 
     # An output shares one buffer with the operand that it takes over.
-    operands, outputs = _buffers(packed.leaves)
+    operands, outputs = buffers_of(packed)
     numbers = {id(array): number for number, array in enumerate(operands)}
     fresh = [output for output in outputs if output.over is None]
     numbers |= {id(output): number for number, output in enumerate(fresh, len(operands))}
@@ -68,10 +68,10 @@ def _launch(seed, timeout, header, kernel, grid, *arguments, source=""):
     shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in [*operands, *fresh]]
     sizes = [shape.size * shape.dtype.itemsize for shape in shapes]
     written, zeroed = [numbers[id(o)] for o in outputs], [numbers[id(o)] for o in outputs if o.zeroed]
-    pointers = [(leaf.offset, numbers[id(leaf.value)]) for leaf in packed.leaves if id(leaf.value) in numbers]
+    pointers = pointers_of(packed, numbers)
     buffers = [(size, number in written, number in zeroed) for number, size in enumerate(sizes)]
     words = [*geometry, seed, packed.size, len(pointers), len(buffers), *np.ravel(pointers), *np.ravel(buffers)]
-    plan = np.array(words, np.int64).tobytes() + _numbers(packed).tobytes()
+    plan = np.array(words, np.int64).tobytes() + bytes_of(packed).tobytes()
     nans = [b"\xff" * size for size in sizes[len(operands) :]]
 
     def run(*arrays):

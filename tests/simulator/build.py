@@ -25,14 +25,10 @@ _OFFSET = re.compile(r"__INTADDR__\(&\(\((.*?)\*\)0\)->")  # NVRTC's offsetof, i
 
 def program(header, source, kernel, layouts, gpu):
     """The path of a program that runs one launch of `kernel`."""
-    includes = [f'#include "{name}"' for name in (header, "_cuda/kernels/parameters.cuh")]
-    # Each parameter becomes one leaf, whose offset is then the parameter's own.
-    whole = {str(i): layout._replace(leaves=[parameters.Leaf("", 0, None)]) for i, layout in enumerate(layouts)}
-    starts = [leaf.offset for leaf in parameters.join(whole).leaves]
+    _, starts = parameters.pack(layouts)
     arguments = ", ".join(f"*(decltype(PARAMETER({i}))*)(packed + {start})" for i, start in enumerate(starts))
     entry = f"void simulator::RunKernel(char* packed) {{ {kernel}({arguments}); }}"
-    lines = [*includes, "using namespace jax_cudnn;", source, *parameters.assertions(kernel, layouts), entry]
-    return _program("\n".join(lines), gpu.capability)
+    return _program(parameters.checked_source(header, source, kernel, layouts) + entry, gpu.capability)
 
 
 @functools.cache

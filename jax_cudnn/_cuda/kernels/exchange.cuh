@@ -13,8 +13,10 @@
 
 namespace jax_cudnn::team {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
 constexpr int kCounterBytes = 128;  // A cache line for each team.
+constexpr int kBarrierBytes = 16;   // The static shared memory of a ClusterExchange.
 
 // What one launch covers: consecutive teams along the grid's y.
 struct Teams {
@@ -41,6 +43,7 @@ class ClusterExchange {
   __device__ ClusterExchange(char* inbox, const Teams&, int bytes, bool)
       : inbox_(inbox), inbox_address_(InRegister(__cvta_generic_to_shared(inbox))), bytes_(bytes) {
     __shared__ uint64_t barriers[2];
+    static_assert(sizeof barriers == kBarrierBytes);
     const Barrier own{SharedAddress(barriers)};
     barriers_.address = InRegister(own.address);
     ZeroShared(inbox, kInboxBytes);

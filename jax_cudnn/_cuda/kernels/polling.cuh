@@ -9,6 +9,9 @@
 
 namespace jax_cudnn::team {
 
+constexpr int kFactorBuffers = 8;
+constexpr int kTermBuffers = 2;
+
 template <int kCount>
 using Words = Pack<uint32_t, kCount>;
 
@@ -48,7 +51,7 @@ __device__ void StoreRelaxed(char* to, Words<kCount> v) {
 // minds. With message n, senders wipe the words of n - 2. Before those are polled again, the sender must pass a fence,
 // and then the reader one. A fence is slow, so there are enough buffers for one in every third step.
 struct FactorCode {
-  static constexpr int kBuffers = 8, kStepsPerFence = 3;
+  static constexpr int kBuffers = kFactorBuffers, kStepsPerFence = 3;
   static constexpr bool kWipes = true;
   static_assert(2 * kStepsPerFence <= kBuffers - 2);
   __device__ static uint32_t Encode(int, uint32_t word) { return word ? word : 0x80000000; }
@@ -58,7 +61,7 @@ struct FactorCode {
 
 // Terms of a float32 sum. Their last bit tells a message from the one before it in its buffer.
 struct TermCode {
-  static constexpr int kBuffers = 2;
+  static constexpr int kBuffers = kTermBuffers;
   static constexpr bool kWipes = false;
   __device__ static uint32_t Encode(int n, uint32_t word) { return Decode(word) | Mark(n); }
   __device__ static uint32_t Decode(uint32_t word) { return word & ~1u; }
