@@ -1,4 +1,9 @@
-"""From a kernel's source to the GPU: Python plans, NVRTC compiles, one handler launches."""
+"""From a kernel's source to the GPU: Python plans, NVRTC compiles, one handler launches.
+
+`gpu.py` describes the GPU to plan for. `launch.py` puts a launch into the traced program, with `parameters.py` to pack
+its arguments, and `compiler.py`, `nvrtc.py` and `cache.py` to get its image. `kernels/` has the device code that
+operations share. Where a header there needs planning, the Python file of the same name does it.
+"""
 
 from jax_cudnn._cuda.gpu import Gpu, obstacle, target
 from jax_cudnn._cuda.launch import Grid, launch

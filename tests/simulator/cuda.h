@@ -35,9 +35,6 @@ inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline double __hiloint2double(unsigned high, unsigned low) {
   return __builtin_bit_cast(double, 1ul * high << 32 | low);
 }
-#define __expf expf  // The C library declares these names, but does not export them.
-#define __logf logf
-inline float __fdividef(float a, float b) { return a * (fabsf(b) > 0x1p126f ? copysignf(0, b) : 1) / b; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ul * a * b >> 32; }
@@ -66,7 +63,6 @@ inline bool __isGlobal(const void*) { return true; }
 auto __ldg(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
 void __stcg(auto* to, auto value) { *to = value; }
-inline void __threadfence() {}
 auto atomicAdd(auto* to, auto value) {
   const auto before = *to;
   *to += value;

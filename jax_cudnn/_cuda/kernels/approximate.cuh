@@ -1,5 +1,5 @@
-// Functions of one instruction each, good to about 2^-22. They take subnormals for 0, on which CUDA's own intrinsics
-// spend more than on the function.
+// Functions of one instruction each, good to about 2^-22. They flush subnormals to 0. CUDA's own intrinsics
+// spend more instructions on those than on the function.
 #pragma once
 
 namespace jax_cudnn {

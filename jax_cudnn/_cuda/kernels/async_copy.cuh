@@ -9,7 +9,7 @@ __device__ inline uint32_t SharedAddress(const void* pointer) { return __cvta_ge
 
 #if __CUDA_ARCH__ >= 800
 
-// Starts to copy a value of 4, 8 or 16 bytes. One of 16 passes by the L1 cache, so it sees what other blocks wrote.
+// Starts to copy a value of 4, 8 or 16 bytes. One of 16 bypasses the L1 cache, so it sees what other blocks wrote.
 template <typename T>
 __device__ void StartCopy(T& to, const T* from) {
   if constexpr (sizeof(T) == 16) {
@@ -20,7 +20,7 @@ __device__ void StartCopy(T& to, const T* from) {
   }
 }
 
-// Starts to copy so many bytes of 16, and to fill the rest with zeros.
+// Starts to copy the first `bytes` of 16, and to fill the rest with zeros.
 __device__ inline void StartPartialCopy(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from), "r"(bytes));
 }
@@ -34,7 +34,7 @@ __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending));
 }
 
-// The same for up to kMost groups, where only the run knows how many.
+// The same for up to kMost groups, where `pending` is known only at run time.
 template <int kMost>
 __device__ void AwaitCopiesOfAtMost(int pending) {
   static_assert(kMost == 2 || kMost == 3);

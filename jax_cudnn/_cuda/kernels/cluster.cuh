@@ -1,4 +1,4 @@
-// How the blocks of a cluster wait for each other. Addresses of type uint32_t are in shared memory.
+// How the blocks of a thread block cluster wait for each other. Addresses of type uint32_t are in shared memory.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -13,7 +13,7 @@ __device__ inline uint32_t InBlock(int block, uint32_t address) {
   return address;
 }
 
-// Points to a uint64_t that counts arrivals and bytes. When it has all of both, its parity flips and it starts again.
+// Points to an mbarrier, which counts arrivals and bytes. When it has all of both, its parity flips and it restarts.
 struct Barrier {
   uint32_t address;
 

@@ -1,7 +1,13 @@
-// The ways in which a team of blocks, which serves some rows for a whole sequence, trades a message in each step.
+// The ways in which the blocks of a team (team.cuh) trade a message in each step. All have the same methods.
 //
-// Message n has `bytes` bytes, written in pieces of 16 by all blocks. Each block calls Send (to one block) or
-// Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the whole message.
+//                     goes through                      and is awaited with
+//   BlockExchange     shared memory                     __syncthreads
+//   ClusterExchange   distributed shared memory         an mbarrier that counts bytes
+//   GridExchange      global memory, in the L2 cache    a counter that counts blocks
+//   PolledExchange    the same                          the words themselves (polling.cuh)
+//
+// Message n has `bytes` bytes, at most kCapacity, written in pieces of 16 by all blocks. Each block calls Send (to one
+// block) or Broadcast (to all) for its pieces, then Publish; after Receive, Inbox holds the whole message.
 //
 // Two buffers are enough, since no block can send message n + 2 before every block has sent n + 1, and so has read n.
 // The inbox beyond `bytes` stays zero.
@@ -18,9 +24,9 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kCounterBytes = 128;  // A cache line for each team.
 constexpr int kBarrierBytes = 16;   // The static shared memory of a ClusterExchange.
 
-// What one launch covers: consecutive teams along the grid's y.
+// The teams of one wave, and their workspace in global memory, which is null unless they trade through it.
 struct Teams {
-  int first;
+  int first;  // The team at blockIdx.y = 0.
   unsigned* counters;
   char* messages;
 };
@@ -33,8 +39,8 @@ __device__ inline void ZeroShared(char* memory, int bytes) {
 }
 
 // A team is a thread block cluster, which the hardware schedules as a whole. Pieces go straight into the receiver's
-// shared memory, where a barrier counts their bytes. Exchanges of one kernel differ in kId, so that each has
-// its own barriers.
+// shared memory with st.async, where an mbarrier counts their bytes. Exchanges of one kernel differ in kId, so that
+// each has its own mbarriers.
 template <int kCapacity, int kId = 0>
 class ClusterExchange {
  public:

@@ -9,7 +9,10 @@ namespace jax_cudnn::hopper {
 constexpr int kLineBytes = 128;  // Of a factor's rows in shared memory, which are swizzled in groups of 8.
 constexpr int kSwizzleBytes = 8 * kLineBytes;
 
-// Where a thread is in a ring of stages, which one thread fills and others read.
+// A thread's place in a pipeline: a ring of stages in shared memory, each with two mbarriers.
+//
+//   producer:  waits for empty -> starts TMA loads, which count down full
+//   consumers: wait for full   -> wgmma -> arrive at empty
 template <int kStages, int kStageBytes>
 struct Ring {
   Barrier full, empty;  // The first stage's.
@@ -47,7 +50,7 @@ __device__ inline void Load(uint32_t to, const TensorMap& map, Barrier done, int
       : "memory");
 }
 
-// Likewise, into both blocks of a cluster.
+// Likewise, multicast into both blocks of a cluster of two.
 __device__ inline void LoadForBoth(uint32_t to, const TensorMap& map, Barrier done, int a, int b, int c) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -65,6 +68,7 @@ __device__ inline void PublishShared() {
 // Shows the writes to global memory that this thread has acquired to the copies that it starts next.
 __device__ inline void PublishGlobal() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// Starts a bulk copy from shared to global memory.
 __device__ inline void StartStore(void* to, uint32_t from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                : "memory");
@@ -76,6 +80,7 @@ __device__ inline void AwaitStores() {
   __syncwarp();
 }
 
+// wgmma names every accumulator register in its text, so these macros write out the lists of operands for each N.
 #define SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS8(i) SUMS4(i), SUMS4(i + 4)
 #define SUMS16(i) SUMS8(i), SUMS8(i + 8)
@@ -104,7 +109,8 @@ __device__ inline void AwaitStores() {
     BY_TYPE(n, names, "%0", "0, 0", __VA_ARGS__)          \
   }
 
-// The left factor is described by `a`, or held in `fragment` as for mma.sync.
+// One wgmma of M = 64 and N = 2 * kSums. `a` and `b` are matrix descriptors. With kFromRegisters, the left factor is
+// `fragment` instead, held as for mma.sync.
 template <typename T, bool kFromRegisters, int kSums>
 __device__ void Wgmma(float (&sums)[kSums], uint64_t a, uint4 fragment, uint64_t b) {
   if constexpr (kSums == 8) {
@@ -133,13 +139,13 @@ __device__ void Wgmma(float (&sums)[kSums], uint64_t a, uint4 fragment, uint64_t
   }
 }
 
-// Describes swizzled lines of 32, 64 or 128 bytes.
+// wgmma's matrix descriptor for swizzled lines of 32, 64 or 128 bytes.
 __device__ inline uint64_t Describe(uint32_t lines, uint32_t line_bytes = kLineBytes) {
   const uint64_t swizzle = 3 - line_bytes / 64;
   return swizzle << 62 | uint64_t{line_bytes / 2} << 32 | 1 << 16 | (lines & 0x3ffff) / 16;
 }
 
-// Four warps start to add the product of 64 lines at `left` and 2 * kSums lines at `right`, over 32 bytes of each.
+// A warpgroup starts to add the product of 64 lines at `left` and 2 * kSums lines at `right`, over 32 bytes of each.
 template <typename T, int kSums>
 __device__ void StartProduct(float (&sums)[kSums], uint32_t left, uint32_t right) {
   Wgmma<T, false>(sums, Describe(left), {}, Describe(right));

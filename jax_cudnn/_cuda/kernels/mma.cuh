@@ -1,4 +1,4 @@
-// A warp's matrix instruction, for all four float types. It needs capability 8.0.
+// A warp's tensor-core instruction (mma.sync), for all four float types. It needs capability 8.0.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -8,9 +8,8 @@ namespace jax_cudnn {
 // Left alone, the tensor cores would truncate float32 rather than round it.
 __device__ inline uint32_t RoundToTf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;"
-      : "=r"(bits)
-      : "f"(__uint_as_float(bits)));  // One instruction, where the other is four.
+  // One instruction, where cvt.rna is four.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #endif
@@ -41,7 +40,7 @@ __device__ Pack<uint32_t, 4> LoadMatrices(uint32_t row) {
   return m;
 }
 
-// Adds a product of 16 by 8. All three shapes sum over 32 bytes, and spread their 32-bit words over the lanes alike.
+// d += a b, for 16 by 8 sums. All three types sum over 32 bytes, and spread their 32-bit words over the lanes alike.
 template <typename T>
 __device__ void Mma(float& d0, float& d1, float& d2, float& d3, uint4 a, uint32_t b0, uint32_t b1) {
 #define MMA(shape, type)                                           \

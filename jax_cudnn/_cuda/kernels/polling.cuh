@@ -1,8 +1,8 @@
 // Messages through the L2 cache whose every word shows whether it has arrived. A reader spins on the words themselves,
 // which spares the two further trips to memory that a counter takes.
 //
-// The buffers start as zeros, and message n lies in buffer n % kBuffers. No block may send message n before all have
-// read n - 2. That holds wherever each message depends on all of the one before.
+// A Code says how a word shows that. The buffers start as zeros, and message n lies in buffer n % kBuffers. No block
+// may send message n before all have read n - 2. That holds wherever each message depends on all of the one before.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -15,7 +15,7 @@ constexpr int kTermBuffers = 2;
 template <int kCount>
 using Words = Pack<uint32_t, kCount>;
 
-// Both pass by the L1 cache. Each word is atomic, but their order is not fixed.
+// Both bypass the L1 cache. Each word is atomic, but their order is not fixed.
 template <int kCount>
 __device__ Words<kCount> LoadRelaxed(const char* from) {
   Words<kCount> v;
@@ -47,9 +47,9 @@ __device__ void StoreRelaxed(char* to, Words<kCount> v) {
   }
 }
 
-// Factors of any type. A word that is not zero has arrived, so a zero travels with its top sign set, which no product
-// minds. With message n, senders wipe the words of n - 2. Before those are polled again, the sender must pass a fence,
-// and then the reader one. A fence is slow, so there are enough buffers for one in every third step.
+// Factors of any type. A word that is not zero has arrived, so +0 travels as -0, which changes no product. With
+// message n, senders wipe the words of n - 2. Before those are polled again, the sender must pass a fence, and then the
+// reader one. A fence is slow, so there are enough buffers for one in every third step.
 struct FactorCode {
   static constexpr int kBuffers = kFactorBuffers, kStepsPerFence = 3;
   static constexpr bool kWipes = true;

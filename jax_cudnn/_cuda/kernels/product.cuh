@@ -1,4 +1,12 @@
-// Products whose weights stay on the chip for a whole sequence, and whose other factor comes in tiles of 8 rows.
+// Tensor-core products (mma.sync) whose weights stay on the chip for a whole sequence. The weights are the A operand,
+// and the other factor, which changes in every step, is B. So outputs run along M, the depth along K, and rows along N.
+//
+//             chunk 0    chunk 1                tile 0                A band is 16 outputs, a chunk 64 bytes of depth,
+//   band 0  [ fragment ][ fragment ]   chunk 0 [      ]     band 0    and a tile 8 rows. A fragment of weights takes
+//   band 1  [ fragment ][ fragment ] x chunk 1 [      ]  =  band 1    8 registers of each lane, and two instructions.
+//              a warp's weights                 factors     sums
+//
+// E is the factors' type: Half, BFloat16, float (as TF32), Single (as three TF32 products) or double.
 #pragma once
 
 #include "_cuda/kernels/mma.cuh"
@@ -6,9 +14,9 @@
 namespace jax_cudnn::team {
 
 constexpr int kTileRows = 8;
-constexpr int kChunkBytes = 64;  // The depth of a Fragment.
+constexpr int kChunkBytes = 64;
 
-// A factor of a matrix product.
+// Rounds a value as the tensor cores need it.
 template <typename E>
 __device__ E Factor(SumOf<E> value) {
   return E(kIsSame<E, float> ? __uint_as_float(RoundToTf32(__float_as_uint(value))) : value);
@@ -21,7 +29,7 @@ __device__ int FactorOffset(int row, Index byte) {
   return (byte / kColumnBytes * kRows + row) * kColumnBytes + byte % kColumnBytes;
 }
 
-// A lane's share of a product of 16 outputs and 8 rows.
+// A lane's share of the sums of one band and one tile.
 template <typename E>
 using Sums = Conditional<kIsSame<E, double>, FourDoubles, float4>;
 
@@ -42,8 +50,8 @@ struct TwoOutputs {
   uint4 upper, lower;
 };
 
-// The weights of 16 outputs for 64 bytes of depth, in the registers of two matrix instructions. A lane holds
-// 16 adjacent bytes of two outputs: the order along the depth is free, as long as both factors agree on it.
+// The weights of one band and one chunk. A lane holds 16 adjacent bytes of two outputs: the order along the depth is
+// free, as long as both factors agree on it.
 template <typename E>
 class Fragment {
  public:
@@ -92,7 +100,7 @@ __device__ Sums<E> Total(Sums<E> some, Sums<E> others) {
   return {add(some.x, others.x), add(some.y, others.y), add(some.z, others.z), add(some.w, others.w)};
 }
 
-// Picks kSome of kAll things, evenly spread.
+// Picks kSome of kAll things, evenly spread. `Before(i)` counts those picked before thing i.
 template <int kSome, int kAll>
 struct Spread {
   static constexpr int Before(int i) { return CeilDiv(i * kSome, Most(kAll, 1)); }
@@ -148,8 +156,9 @@ class WarpWeights {
     });
   }
 
-  // Calls `take(band, sums)`. Lane l gets the band's outputs l / 4 * 2 (x, y) and the next (z, w), for the tile's rows
-  // l % 4 * 2 (x, z) and the next (y, w). Of the two operands, the smaller is the one that waits in registers.
+  // Multiplies one tile, of which `factor_of(chunk)` gives this lane's 16 bytes, and calls `take(band, sums)`. Lane l
+  // gets the band's outputs l / 4 * 2 (x, y) and the next (z, w), for the tile's rows l % 4 * 2 (x, z) and the next
+  // (y, w). Either all factors or all sums wait in registers, whichever take fewer.
   __device__ void Multiply(auto factor_of, auto take) const {
     if constexpr (kBands > 1 && kChunks <= 2 * kBands) {
       uint4 factors[kChunks];

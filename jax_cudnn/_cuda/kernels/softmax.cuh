@@ -33,8 +33,9 @@ struct ExpSum {
     peak = new_peak;
   }
 
+  // Each of kLanes neighbouring lanes gets the sum of them all.
   template <int kLanes>
-  __device__ void Gather() {
+  __device__ void MergeLanes() {
     const unsigned lanes = kAllLanes >> (32 - kLanes) << threadIdx.y * kLanes % 32;
     float top = peak;
     for (int distance = kLanes / 2; distance; distance /= 2) top = fmaxf(top, __shfl_xor_sync(lanes, top, distance));
@@ -77,13 +78,13 @@ __device__ ExpSum SumExp(int packs, Load load) {
       add(first, loaded);
     }
   }
-  sum.Gather<Least(kThreads, 32)>();
+  sum.MergeLanes<Least(kThreads, 32)>();
   if constexpr (kThreads > 32) {
     __shared__ float peaks[kThreads / 32], values[kThreads / 32];
     if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = sum.peak, values[threadIdx.x / 32] = sum.value;
     __syncthreads();
     sum = threadIdx.x < kThreads / 32 ? ExpSum{peaks[threadIdx.x], values[threadIdx.x]} : ExpSum{};
-    sum.Gather<32>();
+    sum.MergeLanes<32>();
   }
   return sum;
 }

@@ -8,7 +8,8 @@
 //   rows 0..7     [           ] [            ]   team 0      A team's blocks lie along the grid's x,
 //   rows 8..15    [           ] [            ]   team 1      and the teams along its y.
 //
-// One unit of one row is a work item.
+// A row is one sequence of the batch, and a unit one hidden feature. One unit of one row is a work item. Teams that
+// trade through global memory must be resident as a whole, so they are launched in waves that fit the GPU.
 #pragma once
 
 #include "_cuda/kernels/exchange.cuh"
@@ -32,7 +33,7 @@ struct TeamRows {
     weight_set = team / per_set, first = team % per_set * kRows;
   }
 
-  // One past the team's lies past any batch.
+  // The place in the batch of the team's row. One that the team does not have lies past any batch.
   __device__ int Row(int row) const { return row < kRows ? first + row : 0x7fffffff; }
 };
 

@@ -84,7 +84,7 @@ struct BFloat16 {
   }
 };
 
-// A float32 that matrix products do not round to TF32.
+// A float32 whose matrix products keep its accuracy, by splitting it into two TF32 (3xTF32).
 struct Single {
   float value;
 
