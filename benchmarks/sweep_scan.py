@@ -1,6 +1,6 @@
 """Checks over grids of sizes that the default `scan` is never more than 5% slower than `lax.scan`.
 
-It also times `"fused"`, which shows where jax_cudnn/_scan/rule.py is too careful. All matrix products are cuBLAS's
+It also times `"fused"`, which shows where jax_cudnn/_scan/heuristic.py is too careful. All products are cuBLAS's
 here, since XLA would take minutes at each size to tune its own.
 """
 

@@ -20,7 +20,7 @@ from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, is_variable, value
 from jax_cudnn._scan.layout import Layout
 from jax_cudnn._scan.products import Factor
 from jax_cudnn._scan.program import (
-    Carry,
+    Carried,
     Constant,
     Fixed,
     Node,
@@ -35,7 +35,7 @@ from jax_cudnn._scan.program import (
 from jax_cudnn._scan.rows import Rows, Value
 from jax_cudnn._scan.step import Step
 
-MAX_SIZE, MAX_DEPTH = 4000, 200
+MAX_SIZE = 4000  # Operations of a unit in a step.
 _MOST_TOTALS = 24  # Of a unit. Each takes a register, and may take a stream.
 _BOOL = np.dtype(bool)
 
@@ -52,29 +52,6 @@ class Matrix(NamedTuple):
     heads: np.ndarray
     wanted: np.ndarray
     dtype: np.dtype
-
-
-def check(step: Step, cycle: Cycle) -> None:
-    """Raises `Unfusable` unless the builder understands every operation in the cycle."""
-    depths: dict[Any, int] = {}
-    for eqn in cycle.eqns:
-        name = eqn.primitive.name
-        if name == "dot_general":
-            _check_product(step, eqn)
-        elif not (name in moves.RULES or name in pointwise.REDUCTIONS or pointwise.describe(eqn)):
-            raise Unfusable.at(eqn, "is not an operation that a kernel can do")
-        depth = 1 + max(depths.get(atom, 0) for atom in eqn.invars if atom in cycle)
-        depths.update(dict.fromkeys(eqn.outvars, depth))
-        if depth > MAX_DEPTH:
-            raise Unfusable.at(eqn, f"ends a chain of more than {MAX_DEPTH} operations")
-
-
-def _check_product(step: Step, eqn: Equation) -> None:
-    dtypes = [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]
-    if all(map(step.varies, eqn.invars)):
-        raise Unfusable.at(eqn, "has weights that change from step to step")
-    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
-        raise Unfusable.at(eqn, f"multiplies {dtypes[0]} by {dtypes[1]}")
 
 
 def _factor_dtype(eqn: Equation) -> np.dtype:
@@ -102,7 +79,7 @@ class Builder:
         self._outputs: list[Output] = []
         self._held: dict[Atom, list[Piece]] = {}  # What other units get by a message.
         for number, (old, _) in enumerate(cycle.carries):
-            self._held[old] = [(at, self._node(Carry, old.aval.dtype, (), number, at)) for at in layout.pieces(old)]
+            self._held[old] = [(at, self._node(Carried, old.aval.dtype, (), number, at)) for at in layout.pieces(old)]
             self._known[rows.values[old]] = list(self._held[old])
         for var in layout.held:
             self._held[var] = [(at, self._get(rows.values[var], at)) for at in layout.pieces(var)]

@@ -1,7 +1,7 @@
-"""Parts a step into cycles: carries that depend on each other, with the work between them. Only that work is serial.
+"""Divides a step into cycles: carries that depend on each other, with the work between them. Only that work is serial.
 
-An LSTM's h and c are one cycle. A second layer, a counter, a key or a running total is each another, which runs over
-the whole sequence before or after it.
+They are the strongly connected components of the carries. An LSTM's h and c are one cycle. A second layer, a
+counter, a key or a running total is each another, which runs over the whole sequence before or after it.
 """
 
 import dataclasses

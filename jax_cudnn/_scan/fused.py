@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -12,8 +12,11 @@ from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._core.kernel import Kernel, Results
 from jax_cudnn._cuda import team
 from jax_cudnn._scan import interpreter, plan, source
-from jax_cudnn._scan.program import Carry, Fixed, Operands, Program, Store, Stream
-from jax_cudnn._scan.stages import Multiplication
+from jax_cudnn._scan.program import Operands, Program
+from jax_cudnn._scan.source import Arrays, StageArrays
+from jax_cudnn._scan.stages import Multiplication, Stage
+
+_Buffer: TypeAlias = "Array | cuda.Output | None"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Problem(BaseProblem):
     reverse: bool
 
 
-def _shapes(problem: Problem, matrices: Sequence[Any], operands: Operands) -> Results:
+def _shapes(problem: Problem, matrices: Sequence[ShapeDtypeStruct], operands: Operands) -> Results:
     """The last carries, and the stored arrays."""
     batch, outputs = operands.inits[0].shape[0], problem.program.outputs
     stored = [ShapeDtypeStruct((batch, out.steps(problem.length), out.size), out.dtype) for out in outputs]
@@ -37,29 +40,25 @@ def _reference(problem: Problem, matrices: Sequence[Array], operands: Operands) 
 def _launch(problem: Problem, matrices: Sequence[Array], operands: Operands) -> Results:
     leading = operands.inits[0].shape[:-1]
     groups, batch = (1, *leading)[-2:]
-    chosen = plan.best(problem.program, groups, batch, problem.length, cuda.target())
-    blocks, teams = chosen.team.blocks, chosen.teams(groups, batch)
-    grid = team.grid(chosen.team.link, blocks, teams, chosen.resident_teams, chosen.shared_bytes)
+    sizes = plan.Sizes(groups, batch, problem.length)
+    chosen = plan.best(problem.program, sizes, cuda.target())
+    blocks = chosen.team.blocks
+    grid = team.grid(chosen.team.link, blocks, chosen.teams(sizes), chosen.resident_teams, chosen.shared_bytes)
+
+    def of_stage(stage: Stage) -> StageArrays[_Buffer]:
+        counters, messages = team.mailboxes(grid, stage.receivers, blocks * stage.part_bytes)
+        return StageArrays(counters, messages, stage.weights(matrices) if isinstance(stage, Multiplication) else [])
+
     finals = [cuda.Output.like(init) for init in operands.inits]
     # The kernel has time first. With one axis of rows, XLA cancels these swaps against those that put the rows first.
     outputs = problem.program.outputs
     stored = [cuda.Output((out.steps(problem.length), groups * batch, out.size), out.dtype) for out in outputs]
     streams = [_whole_words(a.reshape(groups * batch, *a.shape[-2:]).swapaxes(0, 1)) for a in operands.streams]
-    by_kind: dict[Any, Sequence[Any]] = {Carry: operands.inits, Fixed: operands.fixed, Stream: streams}
-    by_kind |= {Store: stored, "final": finals}
-    for stage in chosen.stages:
-        weights = stage.weights(matrices) if isinstance(stage, Multiplication) else []
-        by_kind[stage] = [*team.mailboxes(grid, stage.receivers, blocks * stage.part_bytes), *weights]
+    arrays = Arrays(operands.inits, operands.fixed, streams, stored, finals, list(map(of_stage, chosen.stages)))
 
-    arrays: list[Any] = []
-    slots = {}
-    for kind, each in by_kind.items():
-        slots[kind] = list(range(len(arrays), len(arrays) + len(each)))
-        arrays += each
-    sizes = {kind: [a.shape[-1] for a in each] for kind, each in zip((Carry, Fixed, Stream), operands)}
-    counts = {"groups": groups, "batch": batch, "steps": problem.length, "reverse": problem.reverse}
-    parameters = {"sizes": counts | {"first_team": cuda.WAVE_START}, "arrays": arrays}
-    out = cuda.launch(source.HEADER, source.KERNEL, grid, parameters, source=source.write(chosen, slots, sizes))
+    run = sizes._asdict() | {"reverse": problem.reverse, "first_team": cuda.WAVE_START}
+    text = source.write(chosen, arrays.names(), operands)
+    out = cuda.launch(source.HEADER, source.KERNEL, grid, {"sizes": run, "arrays": arrays.leaves()}, source=text)
     by_row = [out[array].swapaxes(0, 1).reshape(*leading, array.shape[0], -1) for array in stored]
     return Results(rows=([out[final] for final in finals], by_row))
 

@@ -1,7 +1,7 @@
 """Decides which unit holds each element of a row. Any layout is right; a good one needs few messages.
 
-Elements that meet in a pointwise operation should share a unit, as an LSTM's four gates and its cell do, however the
-step slices them out of a product.
+Elements that meet in a pointwise operation should share a unit, as an LSTM's four gates and its cell state do,
+however the step slices them out of a product.
 """
 
 from typing import NamedTuple

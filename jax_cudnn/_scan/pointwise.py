@@ -1,30 +1,33 @@
 """The pointwise operations and reductions that a kernel can do: each in JAX, for the interpreter, and in CUDA."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 from jax.typing import DTypeLike
 
+from jax_cudnn._cuda import ctype
 from jax_cudnn._scan.jaxprs import Equation
+
+Option = int | str | np.dtype | None  # What an operation takes beside its operands, such as an exponent.
 
 
 class Operation(NamedTuple):
     """In `cuda`, numbers stand for the operands. An operation with an `option` gets it after them in `jax`."""
 
-    jax: Callable[..., Any]
+    jax: Callable[..., Array]
     cuda: str
 
 
-def _convert(a: Any, dtype: np.dtype) -> Any:
+def _convert(a: Array, dtype: np.dtype) -> Array:
     return a.astype(dtype)
 
 
-CTYPES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "int32": "int", "uint32": "unsigned"}
-CTYPES["bool"] = "bool"
+CTYPES = {name: ctype(name) for name in ("float16", "bfloat16", "float32")}
+CTYPES |= {"int32": "int", "uint32": "unsigned", "bool": "bool"}
 _FROM_C = "exp exp2 expm1 log log1p sqrt rsqrt cbrt tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 _FROM_C += " erf erfc floor ceil lgamma"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -68,7 +71,7 @@ REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")} | 
 REDUCTIONS["reduce_prod"] = "mul"
 
 
-def describe(eqn: Equation, result: int = 0) -> tuple[str, Any] | None:
+def describe(eqn: Equation, result: int = 0) -> tuple[str, Option] | None:
     """An equation's name in `OPERATIONS` and its option, or None if it is not among them."""
     name, params, dtype = eqn.primitive.name, eqn.params, eqn.outvars[result].aval.dtype
     if params.get("accuracy") is not None or (name == "mul" and wide(dtype) != wide(eqn.invars[0].aval.dtype)):
@@ -91,7 +94,7 @@ def wide(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype)
 
 
-def is_native(dtype: Any) -> bool:
+def is_native(dtype: np.dtype) -> bool:
     """Whether a kernel has this type."""
     return dtype.name in CTYPES
 

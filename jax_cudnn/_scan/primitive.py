@@ -19,7 +19,7 @@ from jax.interpreters import partial_eval as pe
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import explain, extension, sharding
 from jax_cudnn._core.dispatch import BaseProblem, Implementation, Operation
-from jax_cudnn._scan import rule, schedule
+from jax_cudnn._scan import heuristic, schedule
 from jax_cudnn._scan.jaxprs import Unfusable
 from jax_cudnn._scan.step import Loop
 
@@ -48,7 +48,7 @@ def _declines(problem: _Problem) -> str | None:
 
 
 def _is_slower(problem: _Problem) -> str | None:
-    return rule.why_slower(problem.loop, schedule.of(problem.loop))
+    return heuristic.why_slower(problem.loop, schedule.of(problem.loop))
 
 
 def _run_plain(*operands: Array, **params: object) -> list[Array]:

@@ -8,11 +8,15 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
+
+from jax_cudnn._scan.pointwise import Option
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +42,12 @@ class Load(Node):
     array: int
     index: np.ndarray
 
+    def among(self, inits: Sequence[T], fixed: Sequence[T], streams: Sequence[T]) -> T:
+        """Its own array."""
+        return (inits if isinstance(self, Carried) else fixed if isinstance(self, Fixed) else streams)[self.array]
 
-class Carry(Load):
+
+class Carried(Load):
     """Starts from `inits`, and takes a new value after each step."""
 
 
@@ -54,7 +62,7 @@ class Stream(Load):
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Pointwise(Node):
     name: str  # In `pointwise.OPERATIONS`.
-    option: Any = None
+    option: Option = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -116,7 +124,7 @@ class Program:
     """`updates` gives each carry's next value, and `outputs` are the arrays that `stores` fill."""
 
     width: int
-    updates: dict[Carry, Node]
+    updates: dict[Carried, Node]
     stores: Sequence[Store] = ()
     outputs: Sequence[Output] = ()
 
@@ -128,11 +136,11 @@ class Program:
     @functools.cached_property
     def for_outputs_only(self) -> dict[Node, None]:
         """The pointwise nodes for which no message and no carry waits, in order."""
-        awaited = set(_in_order([*self.updates.values(), *self.of_kind(Reduce | Product)]))
+        awaited = set(_in_order([*self.updates.values(), *self.of_kind(Reduce, Product)]))
         return {node: None for node in self.of_kind(Pointwise) if node not in awaited}
 
-    def of_kind(self, kind: Any) -> list[Any]:
-        return [node for node in self.nodes if isinstance(node, kind)]
+    def of_kind(self, *kinds: type[T]) -> list[T]:
+        return [node for node in self.nodes if isinstance(node, kinds)]
 
     def __repr__(self) -> str:
         """A digest that is the same in every process."""

@@ -1,9 +1,8 @@
-"""One cycle as a kernel: compiles it, and carries arrays between the step's shapes and the kernel's."""
+"""Runs one cycle's kernel, and converts arrays between the step's shapes and the kernel's."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,51 +12,13 @@ from jax.sharding import PartitionSpec
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.sharding import Axes
-from jax_cudnn._scan import builder, fused, layout, plan, pointwise, rows
+from jax_cudnn._scan import fused, plan
 from jax_cudnn._scan.builder import Builder, Matrix
 from jax_cudnn._scan.cycles import Cycle
 from jax_cudnn._scan.hoisted import Timeline
-from jax_cudnn._scan.jaxprs import Unfusable
 from jax_cudnn._scan.program import Operands
 from jax_cudnn._scan.rows import Rows, Value
-from jax_cudnn._scan.step import Loop, Step
-
-_MOST_PIECES = 256
-_MOST_EXTRA_WORK = 600  # Operations that a layout may spend to save messages. Building more would take seconds.
-_TYPICAL = 1, 8, 100  # Groups, rows and steps. Layouts are compared on these alone, so that all sizes share a kernel.
-
-
-def build(step: Step, cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> Builder:
-    """The quickest of the cycle's layouts. Raises `Unfusable`."""
-    builder.check(step, cycle)
-    _check_gpu(cycle, loop, gpu)
-    found, costs, refusals, limit = rows.find(cycle), {}, [], builder.MAX_SIZE
-    for candidate in layout.candidates(cycle, found):
-        try:
-            if candidate.thickness() > _MOST_PIECES:
-                raise Unfusable(f"each unit would hold more than {_MOST_PIECES} elements of one array")
-            built = Builder(step, cycle, found, candidate, limit)
-            limit = min(limit, built.size + _MOST_EXTRA_WORK)
-            costs[built] = plan.best(built.program(), *_TYPICAL, gpu).microseconds(*_TYPICAL), len(candidate.held)
-        except Unfusable as error:
-            refusals.append(error)
-    if not costs:
-        blamed = [eqn for eqn in cycle.eqns if eqn.primitive.name == "dot_general"] or cycle.eqns
-        raise Unfusable.at(blamed[0], f"is in a step that is too large: {refusals[0]}") if blamed else refusals[0]
-    return min(costs, key=costs.__getitem__)
-
-
-def _check_gpu(cycle: Cycle, loop: Loop, gpu: cuda.Gpu) -> None:
-    for eqn in cycle.eqns:
-        for dtype in [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]:
-            if not pointwise.is_native(dtype):
-                raise Unfusable.at(eqn, f"works on {dtype}, and a kernel has only {', '.join(pointwise.CTYPES)}")
-        if eqn.primitive.name == "dot_general" and gpu.capability < (8, 0):
-            raise Unfusable.at(eqn, "needs compute capability 8.0, and this GPU has {}.{}".format(*gpu.capability))
-    if not pointwise.is_native(dtype := cycle.carries[0].old.aval.dtype):
-        raise Unfusable(f"a carry is {dtype}, and a kernel has only {', '.join(pointwise.CTYPES)}")
-    if loop.length > plan.MAX_STEPS:
-        raise Unfusable(f"it takes at most {plan.MAX_STEPS} steps, not {loop.length}")
+from jax_cudnn._scan.step import Loop
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +37,7 @@ class Recurrence:
     def of(cls, built: Builder, loop: Loop, gpu: cuda.Gpu) -> "Recurrence":
         """Raises `Unfusable` if the program has outgrown the GPU since it was built."""
         problem = fused.Problem(built.program(), loop.length, loop.reverse)
-        plan.best(problem.program, *_TYPICAL, gpu)
+        plan.best(problem.program, plan.TYPICAL, gpu)
         return cls(built.cycle, built.rows, problem, built.fixed, built.streams, built.matrices, built.stored)
 
     def run(self, inits: Sequence[Array], timeline: Timeline, by_default: bool) -> list[Array]:
@@ -113,9 +74,9 @@ class Recurrence:
         """Undoes `_by_row`."""
         aval, time = value.atom.aval, array.shape[len(self._shape) : -1]
         features = [size for axis, size in enumerate(aval.shape) if axis not in value.axes]
-        parted = array.reshape(*self.rows.shape, *time, *features)
+        unflattened = array.reshape(*self.rows.shape, *time, *features)
         places = [axis + len(time) for axis in value.axes if axis is not None]
-        moved = jnp.moveaxis(parted, range(len(places)), places)
+        moved = jnp.moveaxis(unflattened, range(len(places)), places)
         return _resharded(moved, [None] * len(time) + list(aval.sharding.spec))
 
     def _matrix(self, weight: Array, matrix: Matrix) -> Array:
@@ -142,10 +103,9 @@ def _lead_with(array: Array, axes: Sequence[int | None], sizes: Sequence[int]) -
     return lax.broadcast_in_dim(moved, (*sizes, *moved.shape[len(own) :]), kept)
 
 
-def _resharded(array: Array, spec: Sequence[Any]) -> Array:
-    return (
-        jax.sharding.reshard(array, PartitionSpec(*spec)) if jax.sharding.get_abstract_mesh().explicit_axes else array
-    )
+def _resharded(array: Array, spec: Sequence[object]) -> Array:
+    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.reshard(array, PartitionSpec(*spec)) if is_explicit else array
 
 
 def _take(array: Array, index: np.ndarray, axis: int) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
-from jax_cudnn._scan import cycles, hoisted, keys, moves, pointwise, recurrence, respell
+from jax_cudnn._scan import choice, cycles, decompose, hoisted, keys, moves, pointwise
 from jax_cudnn._scan.builder import Builder
 from jax_cudnn._scan.cycles import Cycle
 from jax_cudnn._scan.hoisted import Timeline
@@ -90,8 +90,8 @@ def of(loop: Loop) -> Schedule:
 
 
 def _make(loop: Loop, gpu: cuda.Gpu) -> Schedule:
-    step = respell.within_cycles(loop, read(loop))
-    parts = [_in_xla(step, cycle) or recurrence.build(step, cycle, loop, gpu) for cycle in cycles.find(step)]
+    step = decompose.within_cycles(loop, read(loop))
+    parts = [_in_xla(step, cycle) or choice.quickest(step, cycle, loop, gpu) for cycle in cycles.find(step)]
     builders = [part for part in parts if isinstance(part, Builder)]
     # XLA would need another pass over memory for an output that a kernel has all but computed, such as a slope.
     holders = {var: built for var in variables(step.outputs) for built in builders if built.extend(var)}
@@ -117,9 +117,8 @@ def _in_xla(step: Step, cycle: Cycle) -> Delay | Total | None:
         return Delay(carry)
     if terms := cycles.terms(cycle):
         is_read = cycles.is_read_outside(step, cycle)
-        return (
-            Total(carry, terms, is_read) if not is_read or jnp.issubdtype(carry.old.aval.dtype, jnp.integer) else None
-        )
+        if not is_read or jnp.issubdtype(carry.old.aval.dtype, jnp.integer):
+            return Total(carry, terms, is_read)
     return None
 
 

@@ -2,38 +2,59 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jax_cudnn._cuda import ctype
 from jax_cudnn._scan import pointwise
 from jax_cudnn._scan.plan import Plan
-from jax_cudnn._scan.program import Carry, Constant, Fixed, Load, Node, Pointwise, Reduce, Store, Stream
-from jax_cudnn._scan.stages import GatherProduct, Multiplication, ScatterProduct, Share, Stage
+from jax_cudnn._scan.program import Carried, Constant, Fixed, Load, Node, Operands, Pointwise, Reduce, Store, Stream
+from jax_cudnn._scan.stages import GatherProduct, Multiplication, Reduction, Stage
 from jax_cudnn._scan.units import Units
 
 HEADER, KERNEL = "_scan/kernels/stages.cuh", "scan::Sweep<scan::Program>"
-Slots = dict[Any, list[int]]
+T = TypeVar("T")
 
 
-def write(plan: Plan, slots: Slots, sizes: dict[type[Load], list[int]]) -> str:
-    """The definition of `scan::Program`.
+class StageArrays(NamedTuple, Generic[T]):
+    counters: T
+    messages: T
+    weights: Sequence[T]
 
-    Args:
-      plan: What to write.
-      slots: Where the launch has put each array, by `Carry`, `Fixed`, `Stream`, `Store`, "final" and stage. A stage's
-        are its counters, its messages, and then its weights.
-      sizes: The elements in a row of each array that is loaded.
-    """
-    return _Writer(plan, slots, sizes).text()
+
+class Arrays(NamedTuple, Generic[T]):
+    """All that a kernel reads and writes. It takes their addresses as one list."""
+
+    inits: Sequence[T]
+    fixed: Sequence[T]
+    streams: Sequence[T]
+    stored: Sequence[T]
+    finals: Sequence[T]
+    stages: Sequence[StageArrays[T]]
+
+    def leaves(self) -> list[T]:
+        return jax.tree.leaves(self, is_leaf=lambda a: a is None)
+
+    def names(self) -> "Arrays[str]":
+        """As the kernel spells each."""
+        leaves, structure = jax.tree.flatten(self, is_leaf=lambda a: a is None)
+        return jax.tree.unflatten(structure, [f"arrays[{number}]" for number in range(len(leaves))])
+
+
+def write(plan: Plan, arrays: Arrays[str], operands: Operands) -> str:
+    """The definition of `scan::Program`. Of the operands, it reads only the size of a row."""
+    return _Writer(plan, arrays, operands).text()
 
 
 def _stored(dtype: np.dtype) -> str:
+    """The type of a value in memory."""
     return pointwise.CTYPES[dtype.name]
 
 
 def _held(dtype: np.dtype) -> str:
+    """Its type in a register."""
     return _stored(pointwise.wide(dtype))
 
 
@@ -49,12 +70,12 @@ class _Writer:
     So the last level's outputs are made in the next step, from values that are kept as `last_*`.
     """
 
-    def __init__(self, plan: Plan, slots: Slots, sizes: dict[type[Load], list[int]]) -> None:
-        self.plan, self.program, self.slots, self.sizes = plan, plan.program, slots, sizes
+    def __init__(self, plan: Plan, arrays: Arrays[str], operands: Operands) -> None:
+        self.plan, self.program, self.arrays, self.operands = plan, plan.program, arrays, operands
         self.units = Units(plan.team.blocks * plan.team.units)
         self.names = {node: f"v{number}" for number, node in enumerate(self.program.nodes)}
         self.stages = {stage: f"stage{number}" for number, stage in enumerate(plan.stages)}
-        self.streams: list[Stream] = self.program.of_kind(Stream)
+        self.streams = self.program.of_kind(Stream)
         stores, outputs = enumerate(self.program.stores), self.program.outputs
         self.totals = {number: store for number, store in stores if outputs[store.array].is_total}
         self.levels = max(node.level for node in self.program.nodes)
@@ -74,7 +95,7 @@ class _Writer:
             f"Ring<S, {plan.ahead}, {max(1, len(self.streams))}> ring;",
             "};",
             f"static_assert(sizeof(Memory) == {plan.shared_bytes});",
-            f"static constexpr int kArrays = {sum(map(len, self.slots.values()))};",
+            f"static constexpr int kArrays = {len(self.arrays.leaves())};",
             "__device__ static void Run(const Sizes& sizes, void* const (&arrays)[kArrays], Memory& memory) {",
             "const WorkItem<S> item(sizes);",
             *self.units.declarations,
@@ -86,30 +107,28 @@ class _Writer:
     def _before(self) -> Iterator[str]:
         yield "auto fetch = [&](int n) { if (n < sizes.steps) {"
         for number, node in enumerate(self.streams):
-            array, index = self._array(Stream, node.array), self._element(node, "item.Line(n)")
+            array, index = self._array(node), self._element(node, "item.Line(n)")
             yield f"memory.ring.Fetch<{_stored(node.dtype)}>(item, n, {number}, {array}, {index});"
         yield "} memory.ring.Commit(); };"
         yield f"for (int n = 0; n < {self.plan.ahead}; ++n) fetch(n);"
-        for node in self.program.of_kind(Constant):
-            yield self._define(node, self.units.flag(node.value) if node.value.ndim else _literal(node.value))
-        for node in self.program.of_kind(Carry | Fixed):
-            load = (
-                f"Load<{_stored(node.dtype)}>({self._array(type(node), node.array)}, {self._element(node, 'item.row')})"
-            )
-            yield f"{_held(node.dtype)} {self.names[node]} = {load};"
-        for number, (stage, name) in enumerate(self.stages.items()):
-            counters, messages, *weights = (f"arrays[{slot}]" for slot in self.slots[stage])
-            arguments = [
-                f"memory.{name}",
-                f"Mailboxes({counters}, {messages})",
-                *(["item", *weights] if weights else []),
-            ]
+        yield from map(self._constant, self.program.of_kind(Constant))
+        yield from map(self._load, self.program.of_kind(Carried, Fixed))
+        for number, (name, arrays) in enumerate(zip(self.stages.values(), self.arrays.stages, strict=True)):
+            arguments = [f"memory.{name}", f"Mailboxes({arrays.counters}, {arrays.messages})"]
+            arguments += ["item", *arrays.weights] if arrays.weights else []
             yield f"const Stage{number} {name}({', '.join(arguments)});"
         yield "memory.ring.Await();"
         for node in self._streams_first_read_at(0):
             yield f"{_held(node.dtype)} next_{self.names[node]} = {self._read(node, '0')};"
         yield from (f"{_held(node.dtype)} last_{self.names[node]}{{}};" for node in self._kept)
         yield from (f"float total{number} = 0;" for number in self.totals)
+
+    def _constant(self, node: Constant) -> str:
+        return self._define(node, self.units.flag(node.value) if node.value.ndim else _literal(node.value))
+
+    def _load(self, node: Load) -> str:
+        load = f"Load<{_stored(node.dtype)}>({self._array(node)}, {self._element(node, 'item.row')})"
+        return f"{_held(node.dtype)} {self.names[node]} = {load};"
 
     def _step(self) -> Iterator[str]:
         yield from (self._define(node, f"next_{self.names[node]}") for node in self._streams_first_read_at(0))
@@ -140,7 +159,7 @@ class _Writer:
         yield "if (item.is_real_row) {"
         yield from (self._output(store, "item.row", f"total{number}") for number, store in self.totals.items())
         for node in self.program.updates:
-            array, index = self._array("final", node.array), self._element(node, "item.row")
+            array, index = self.arrays.finals[node.array], self._element(node, "item.row")
             yield self._store(node.index, node.dtype, array, index, self.names[node])
         yield "}"
 
@@ -183,7 +202,7 @@ class _Writer:
             factors = [f"{self.units.flag(heads >= 0)} ? {self.names[node]} : 0.f" for heads, node in pairs]
             yield f"{name}.Put(item, n, {{{', '.join(factors)}}});"
             return
-        assert isinstance(stage, Share)
+        assert isinstance(stage, Reduction)
         for slot in {slot.first: slot for slot in stage.slots.values()}.values():
             word, nothing = _word(slot.operand.dtype), _identity(slot.combine, slot.operand.dtype)
             value = f"{self.units.flag(slot.segments >= 0)} ? {self.names[slot.operand]} : {nothing}"
@@ -192,16 +211,15 @@ class _Writer:
 
     def _get(self, stage: Stage) -> Iterator[str]:
         name = self.stages[stage]
-        if isinstance(stage, Share):
-            yield from (
-                self._define(node, _combined(node.combine, list(self._terms(stage, node)))) for node in stage.nodes
-            )
+        if isinstance(stage, Reduction):
+            for node in stage.nodes:
+                yield self._define(node, _combined(node.combine, list(self._terms(stage, node))))
             return
-        turn = self.units.number(stage.pass_of_units()) if isinstance(stage, GatherProduct) else 0
-        yield f"float {name}_results[{len(stage.nodes)}]; {name}.Get(item, n, {name}_results, {turn});"
+        own_round = self.units.number(stage.round_of_units()) if isinstance(stage, GatherProduct) else 0
+        yield f"float {name}_results[{len(stage.nodes)}]; {name}.Get(item, n, {name}_results, {own_round});"
         yield from (self._define(node, f"{name}_results[{number}]") for number, node in enumerate(stage.nodes))
 
-    def _terms(self, stage: Share, node: Reduce) -> Iterator[str]:
+    def _terms(self, stage: Reduction, node: Reduce) -> Iterator[str]:
         slot = stage.slots[node]
         row = f"item.row_in_team * {stage.team.units // slot.lanes * slot.stride}"
         for words in stage.terms(node):
@@ -227,7 +245,7 @@ class _Writer:
     def _output(self, store: Store, row: str, value: str) -> str:
         output = self.program.outputs[store.array]
         index = f"{row} * {output.size} + {self.units.number(store.elements)}"
-        return self._store(store.elements, output.dtype, self._array(Store, store.array), index, value)
+        return self._store(store.elements, output.dtype, self.arrays.stored[store.array], index, value)
 
     def _store(self, units: np.ndarray, dtype: np.dtype, array: str, index: str, value: str) -> str:
         return f"if ({self.units.flag(units >= 0)}) Store<{_stored(dtype)}>({array}, {index}, {value});"
@@ -237,29 +255,21 @@ class _Writer:
         return f"memory.ring.Read<{_stored(node.dtype)}>(item, {step}, {self.streams.index(node)}, {index})"
 
     def _element(self, node: Load, row: str) -> str:
-        return f"{row} * {self.sizes[type(node)][node.array]} + {self.units.number(node.index)}"
+        return f"{row} * {node.among(*self.operands).shape[-1]} + {self.units.number(node.index)}"
 
-    def _array(self, kind: object, number: int) -> str:
-        return f"arrays[{self.slots[kind][number]}]"
+    def _array(self, node: Load) -> str:
+        return node.among(self.arrays.inits, self.arrays.fixed, self.arrays.streams)
 
     def _define(self, node: Node, expression: str) -> str:
         return f"const {_held(node.dtype)} {self.names[node]} = {expression};"
 
 
 def _type(stage: Stage, number: int) -> str:
-    arguments: list[Any] = [stage.part_bytes // 4]
-    if isinstance(stage, Multiplication):
-        arguments = [
-            ctype(stage.dtype, stage.is_split),
-            len(stage.factors),
-            len(stage.nodes),
-            stage.held,
-        ]
-    if isinstance(stage, GatherProduct):
-        arguments += [stage.chunks, stage.passes, str(stage.has_heads).lower()]
-    if isinstance(stage, ScatterProduct):
-        arguments += [stage.span]
-    return f"{type(stage).__name__}<S, {number}, {', '.join(map(str, arguments))}>"
+    if not isinstance(stage, Multiplication):
+        return f"Reduction<S, {number}, {stage.part_bytes // 4}>"
+    kind = "Gather" if isinstance(stage, GatherProduct) else "Scatter"
+    sizes = ", ".join(f".{name} = {size:d}" for name, size in stage.sizes.items())
+    return f"{kind}Product<S, {number}, {ctype(stage.dtype, stage.is_split)}, {kind}Sizes{{{sizes}}}>"
 
 
 def _word(dtype: np.dtype) -> str:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,7 @@ from jax_cudnn._cuda import ceil_div, pad
 from jax_cudnn._cuda.team import BAND, CHUNK_BYTES, FRAGMENT_BYTES, FRAGMENT_REGISTERS, THREADS, WARPS, Link
 from jax_cudnn._scan.program import Node, Product, Program, Reduce, members
 
-_MASK_REGISTERS = 5
+_MASK_REGISTERS = 5  # For each chunk of a product with heads: its mask, and its number.
 
 
 class Team(NamedTuple):
@@ -40,7 +40,7 @@ class Stage:
     """One message in each step, from which `nodes` get their values."""
 
     team: Team
-    nodes: Sequence
+    nodes: Sequence[Node]
 
     @property
     def registers(self) -> int:
@@ -71,7 +71,7 @@ class Stage:
 
 
 class Slot(NamedTuple):
-    """A value in a `Share`'s message: the totals of each `lanes` neighbouring units.
+    """A value in a `Reduction`'s message: the totals of each `lanes` neighbouring units.
 
     They lie `stride` words apart, from word `first` of a part on.
     """
@@ -84,14 +84,16 @@ class Slot(NamedTuple):
     stride: int
 
 
-class Share(Stage):
+class Reduction(Stage):
     """All the reductions and moves of one level."""
+
+    nodes: Sequence[Reduce]
 
     @functools.cached_property
     def slots(self) -> dict[Reduce, Slot]:
         """Nodes that differ only in what they want have the same one. Like sums lie side by side, for wide loads."""
         key = lambda node: (node.operands[0], node.combine, node.segments.tobytes())
-        neighbours: dict[Any, list[Reduce]] = {}
+        neighbours: dict[Hashable, list[Reduce]] = {}
         for name, node in {key(node): node for node in self.nodes}.items():
             lanes = self._lanes(self.team.padded(node.segments))
             neighbours.setdefault(lanes if lanes >= 8 else name, []).append(node)
@@ -106,6 +108,8 @@ class Share(Stage):
         return {node: distinct[key(node)] for node in self.nodes}
 
     def _lanes(self, segments: np.ndarray) -> int:
+        """The longest aligned runs of units that each lie within one segment, so that shuffles can combine them."""
+
         def is_even(lanes: int) -> bool:
             runs = segments.reshape(-1, lanes)
             return bool(((runs < 0) | (runs == runs.max(1, keepdims=True))).all())
@@ -135,15 +139,17 @@ class Share(Stage):
 class Multiplication(Stage):
     """Products of the same factors. `in_registers` is the share of their weights that is not in shared memory."""
 
+    nodes: Sequence[Product]
     in_registers: float = 1
 
     @property
-    def passes(self) -> int:
+    def rounds(self) -> int:
+        """How many products a block makes in a step: one for each of its heads."""
         return 1
 
     @property
     def fragments(self) -> int:
-        """A warp's weights, in each pass."""
+        """A warp's weights, in each round."""
         raise NotImplementedError
 
     @property
@@ -153,12 +159,12 @@ class Multiplication(Stage):
 
     @property
     def registers(self) -> int:
-        return self.passes * self.held * FRAGMENT_REGISTERS
+        return self.rounds * self.held * FRAGMENT_REGISTERS
 
     @property
     def weight_bytes(self) -> int:
         """In shared memory."""
-        return self.passes * max((self.fragments - self.held) * THREADS * FRAGMENT_BYTES, 16)
+        return self.rounds * max((self.fragments - self.held) * THREADS * FRAGMENT_BYTES, 16)
 
     @property
     def is_split(self) -> bool:
@@ -176,6 +182,11 @@ class Multiplication(Stage):
     def heads(self) -> np.ndarray:
         """Of each unit's factors: `[factors, units]`."""
         return self.team.padded(self.nodes[0].heads)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The fields of its `GatherSizes` or `ScatterSizes`, in order."""
+        return {"factors": len(self.factors), "results": len(self.nodes), "held": self.held}
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         """The arrays that the kernel's stage takes, from the program's matrices `[G, width, width]`."""
@@ -202,22 +213,24 @@ class GatherProduct(Multiplication):
         return self.nodes[0].head_count > 1
 
     @property
-    def passes(self) -> int:
+    def rounds(self) -> int:
         return max(map(len, self._heads_of_blocks))
 
-    def pass_of_units(self) -> np.ndarray:
+    def round_of_units(self) -> np.ndarray:
         """`[width]`, with -1 for a unit that has no result."""
         wanted = self.nodes[0].wanted
         found = [np.searchsorted(self._heads_of_blocks[u // self.team.units], head) for u, head in enumerate(wanted)]
         return np.where(wanted >= 0, found, -1) if self.has_heads else np.zeros_like(wanted)
 
     @property
-    def _bands(self) -> int:
+    def bands(self) -> int:
+        """Of a block."""
         return ceil_div(self.team.units * len(self.nodes), BAND)
 
     @property
-    def _slices(self) -> int:
-        return WARPS // math.gcd(self._bands, 4)
+    def slices(self) -> int:
+        """Into which the warps divide the depth."""
+        return WARPS // math.gcd(self.bands, 4)
 
     @functools.cached_property
     def _heads_in_chunks(self) -> np.ndarray:
@@ -234,16 +247,16 @@ class GatherProduct(Multiplication):
 
     @property
     def chunks(self) -> int:
-        """Of a warp, in each pass."""
-        return ceil_div(max(1, *map(len, self._chunks_of_heads)), self._slices)
+        """Of a warp, in each round."""
+        return ceil_div(max(1, *map(len, self._chunks_of_heads)), self.slices)
 
     @property
     def fragments(self) -> int:
-        return self._bands * self._slices // WARPS * self.chunks
+        return self.bands * self.slices // WARPS * self.chunks
 
     @property
     def registers(self) -> int:
-        return super().registers + self.has_heads * self.passes * self.chunks * _MASK_REGISTERS
+        return super().registers + self.has_heads * self.rounds * self.chunks * _MASK_REGISTERS
 
     @property
     def part_bytes(self) -> int:
@@ -251,26 +264,41 @@ class GatherProduct(Multiplication):
 
     @property
     def shared_bytes(self) -> int:
-        capacity = max(len(self._heads_in_chunks), self._slices * self.chunks) * CHUNK_BYTES * self.team.rows
-        sums = self.passes * self._slices * self.team.rows * (BAND * self._bands + 4) * 4
-        return self._inbox_bytes(capacity) + 2 * self.part_bytes + sums + self.weight_bytes
+        sums = self.rounds * self.slices * self.team.rows * self._pitch * 4
+        return self._inbox_bytes(self._capacity) + 2 * self.part_bytes + sums + self.weight_bytes
+
+    @property
+    def _capacity(self) -> int:
+        return max(len(self._heads_in_chunks), self.slices * self.chunks) * CHUNK_BYTES * self.team.rows
+
+    @property
+    def _pitch(self) -> int:
+        return BAND * self.bands + 4  # The padding spares bank conflicts.
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        product = {"bands": self.bands, "slices": self.slices, "chunks": self.chunks, "rounds": self.rounds}
+        return super().sizes | product | {"capacity": self._capacity, "pitch": self._pitch, "has_heads": self.has_heads}
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         joined, (whole, elements) = self._joined(matrices), self._heads_in_chunks.shape
-        groups, blocks, chunks = len(joined), self.team.blocks, self._slices * self.chunks
+        groups, blocks, chunks = len(joined), self.team.blocks, self.slices * self.chunks
         by_block = joined.reshape(groups, blocks, -1, joined.shape[-1])
-        by_block = pad(by_block, {2: BAND * self._bands, 3: max(whole, chunks) * elements})
+        by_block = pad(by_block, {2: BAND * self.bands, 3: max(whole, chunks) * elements})
         if not self.has_heads:
             return [by_block[..., : chunks * elements]]
 
-        lists = np.zeros((blocks, self.passes, chunks), np.int32)
+        lists = np.zeros((blocks, self.rounds, chunks), np.int32)
         masks = np.zeros((*lists.shape, elements), bool)
         for block, heads in enumerate(self._heads_of_blocks):
-            for turn, head in enumerate(heads):
+            for number, head in enumerate(heads):
                 own = self._chunks_of_heads[head]
-                lists[block, turn, : len(own)], masks[block, turn, : len(own)] = own, self._heads_in_chunks[own] == head
+                lists[block, number, : len(own)], masks[block, number, : len(own)] = (
+                    own,
+                    self._heads_in_chunks[own] == head,
+                )
         in_chunks = by_block.reshape(*by_block.shape[:3], -1, elements).transpose(0, 1, 3, 2, 4)
-        listed = in_chunks[:, np.arange(blocks)[:, None, None], lists]  # [G, blocks, passes, chunks, outputs, elements]
+        listed = in_chunks[:, np.arange(blocks)[:, None, None], lists]  # [G, blocks, rounds, chunks, outputs, elements]
         kept = jnp.where(masks[None, :, :, :, None], listed, 0).swapaxes(3, 4)
         return [kept, jnp.asarray(lists), jnp.asarray((-masks.astype(f"i{self.dtype.itemsize}")).view(np.int32))]
 
@@ -284,16 +312,17 @@ class ScatterProduct(Multiplication):
         return self.team.blocks // self.nodes[0].head_count
 
     @property
-    def _chunks(self) -> int:
+    def chunks(self) -> int:
         return ceil_div(self.team.units * len(self.factors) * self.dtype.itemsize, CHUNK_BYTES)
 
     @property
-    def _bands(self) -> int:
+    def bands(self) -> int:
+        """Of a warp."""
         return ceil_div(self.span * self.team.units * len(self.nodes), BAND * WARPS)
 
     @property
     def fragments(self) -> int:
-        return self._bands * self._chunks
+        return self.bands * self.chunks
 
     @property
     def receivers(self) -> int:
@@ -305,8 +334,12 @@ class ScatterProduct(Multiplication):
 
     @property
     def shared_bytes(self) -> int:
-        factors = 2 * self._chunks * CHUNK_BYTES * self.team.rows
+        factors = 2 * self.chunks * CHUNK_BYTES * self.team.rows
         return self._inbox_bytes(self.span * self.part_bytes) + factors + self.weight_bytes
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return super().sizes | {"bands": self.bands, "chunks": self.chunks, "span": self.span}
 
     def weights(self, matrices: Sequence[Array]) -> list[Array]:
         joined = self._joined(matrices)
@@ -314,13 +347,13 @@ class ScatterProduct(Multiplication):
         by_heads = joined.reshape(len(joined), heads, outputs, heads, self.span, -1)
         own = jnp.concatenate([by_heads[:, head, :, head] for head in range(heads)], 2)
         by_block = own.swapaxes(1, 2)
-        return [pad(by_block, {2: BAND * WARPS * self._bands, 3: self._chunks * CHUNK_BYTES // self.dtype.itemsize})]
+        return [pad(by_block, {2: BAND * WARPS * self.bands, 3: self.chunks * CHUNK_BYTES // self.dtype.itemsize})]
 
 
 def of(program: Program, team: Team) -> list[Stage]:
     """A program's stages, by level."""
-    alike: dict[tuple, list] = {}
-    for node in program.of_kind(Reduce | Product):
+    alike: dict[tuple, list[Node]] = {}
+    for node in program.of_kind(Reduce, Product):
         if isinstance(node, Product):
             wanted = node.wanted.tobytes() if node.head_count > 1 else None
             key = node.operands, node.factor_dtype, node.is_split, node.heads.tobytes(), wanted
@@ -332,7 +365,7 @@ def of(program: Program, team: Team) -> list[Stage]:
 
 def _kind(team: Team, nodes: Sequence[Node]) -> type[Stage]:
     if not isinstance(first := nodes[0], Product):
-        return Share
+        return Reduction
     # Terms travel as float32. Narrow factors are all in the first few blocks, where gathering needs fewer weights.
     sends_less = len(nodes) * 4 <= len(first.operands) * first.factor_dtype.itemsize
     is_wide = (first.heads[:, first.heads.shape[1] // 2 :] >= 0).any()

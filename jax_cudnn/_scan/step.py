@@ -86,6 +86,10 @@ class Step:
         """The variables that depend on earlier steps."""
         return self.descendants(old for old, new in self.carries if new is not old)
 
+    def source_of(self, atom: Atom) -> Equation | None:
+        """None for a literal or an operand."""
+        return self.source.get(atom) if is_variable(atom) else None
+
     def varies(self, atom: Atom) -> bool:
         return is_variable(atom) and atom in self.varying
 
@@ -116,7 +120,7 @@ def read(loop: Loop) -> Step:
 
 
 def replace(loop: Loop, step: Step, replacements: Sequence[Replacement]) -> Step:
-    """The same step, with some equations spelled in another way."""
+    """The same step, with some equations replaced."""
 
     def evaluate(*operands: Any) -> list[Any]:
         values = step.captured | dict(zip(step.operands, operands))

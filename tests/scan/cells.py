@@ -68,7 +68,7 @@ def original_gru(draw, features, H):
 
 
 def norm_lstm(draw, features, H):
-    """Ba et al. (2016): layer normalization of both products and of the cell."""
+    """Ba et al. (2016): layer normalization of both products and of the cell state."""
     p = {"x": draw(features, 4 * H), "h": draw(H, 4 * H), "gx": draw(4 * H), "gh": draw(4 * H), "b": draw(4 * H)}
     p |= {"gc": draw(H), "bc": draw(H)}
 
@@ -150,7 +150,7 @@ def spiking(draw, features, H):
 
 
 def diagonal(draw, features, H):
-    """No product on the state at all: a simple recurrent unit, whose gates see the cell."""
+    """No product on the state at all: a simple recurrent unit, whose gates see the state."""
     p = {"x": draw(features, 2 * H), "v": draw(H)}
 
     def step(p, c, x):

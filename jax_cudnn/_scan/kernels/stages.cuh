@@ -1,11 +1,15 @@
 // Where the units of a row meet. In each step every thread calls a stage's Put, Send, Receive and Get, in that order.
 //
-//   Share           every block gets every unit's value, or the totals of neighbouring units
-//   GatherProduct   every block gets all factors, and multiplies them by the weights of its own results
-//   ScatterProduct  each block multiplies its own factors by their weights, and sends the terms to the results' owners
+//   Reduction       every block gets every unit's value, or the totals of neighbouring units
+//   GatherProduct   every block gets all factors, and multiplies them by the weights of its own results (all-gather)
+//   ScatterProduct  each block multiplies its own factors, and sends the terms to the results' owners (reduce-scatter)
 //
-// Weights stay on the chip, kHeld fragments of a warp's in registers and the rest in shared memory. Sums run in a fixed
-// order, so every run gives the same bits. stages.py has the same sizes.
+//          GatherProduct: factors               ScatterProduct: factors
+//   results [      block 0      ]        results [ block 0 | block 1 ]      Which block holds which weights
+//           [      block 1      ]                [         |         ]
+//
+// Weights stay on the chip, in registers or else in shared memory; product.cuh draws their bands and chunks. Sums run
+// in a fixed order, so every run gives the same bits. stages.py works out the sizes. In every method, n counts steps.
 #pragma once
 
 #include "_cuda/kernels/product.cuh"
@@ -13,11 +17,12 @@
 
 namespace jax_cudnn::scan {
 
+// A stage's workspace. Only WorkItem needs the wave's first team.
 __device__ inline Teams Mailboxes(void* counters, void* messages) {
   return {0, static_cast<unsigned*>(counters), static_cast<char*>(messages)};
 }
 
-// Gives every block the parts that all blocks have put in their outboxes, one after another.
+// Gives every block the parts that all blocks have put in their outboxes, one after another. A part has kPartBytes.
 template <typename S, int kId, int kPartBytes, int kCapacity>
 class AllGather {
   using StageExchange = Exchange<S::kLink, kCapacity, kId>;
@@ -54,9 +59,9 @@ class AllGather {
   const StageExchange exchange_;
 };
 
-// Serves sums, maxima and moves between units. A block's part has kWords words of 32 bits.
+// Serves sums and maxima, and moves between units, which are reductions of one term. A part has kWords of 32 bits.
 template <typename S, int kId, int kWords>
-struct Share : AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks> {
+struct Reduction : AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks> {
   using AllGather<S, kId, 4 * kWords, 4 * kWords * S::kBlocks>::AllGather;
 
   // Combines each kLanes neighbouring units, and puts the block's totals kStride words apart, from `first_word` on.
@@ -100,46 +105,56 @@ struct Factors {
   }
 };
 
-// Each unit puts kFactors values and gets kResults. A warp takes some of the block's outputs and a slice of the depth,
-// of kChunks chunks, and the slices' sums meet in shared memory.
+struct GatherSizes {
+  int factors, results;  // That each unit puts and gets.
+  int held;              // A warp's fragments that are in registers, in each round.
+  int bands;             // Of a block.
+  int slices, chunks;    // The depth has so many slices of so many chunks.
+  int rounds;
+  int capacity;  // The bytes of the inbox that the product may read.
+  int pitch;     // The floats from one row's sums to the next row's.
+  bool has_heads;
+};
+
+// A warp takes some of the block's bands and one slice of the depth, and the slices' sums meet in shared memory.
 //
-// With heads, a result reads only its own head's factors. A block then makes one pass for each of its heads, over a
+// With heads, a result reads only its own head's factors. A block then makes one round for each of its heads, over a
 // list of chunks in which a mask clears the other heads' factors: zero weights would spread an infinity between heads.
-template <typename S, int kId, typename E, int kFactors, int kResults, int kHeld, int kChunks, int kPasses,
-          bool kHasHeads>
+template <typename S, int kId, typename E, GatherSizes kSizes>
 class GatherProduct {
-  static constexpr int kRowBytes = S::kUnits * kFactors * sizeof(E), kPartBytes = S::kRows * kRowBytes;
-  static constexpr int kBands = CeilDiv(S::kUnits * kResults, 16), kPitch = 16 * kBands + 4;  // Spares bank conflicts.
-  static constexpr int kGroups = Gcd(kBands, 4), kSlices = kWarps / kGroups;
+  static constexpr int kFactors = kSizes.factors, kResults = kSizes.results, kRounds = kSizes.rounds;
+  static constexpr int kBands = kSizes.bands, kSlices = kSizes.slices, kChunks = kSizes.chunks;
+  static constexpr bool kHasHeads = kSizes.has_heads;
+  static constexpr int kRowBytes = S::kUnits * kFactors * sizeof(E), kSliceWarps = kWarps / kSlices;
   static constexpr int kDepth = kSlices * kChunks * kChunkBytes / sizeof(E);
-  static constexpr int kMessageChunks = Most(CeilDiv(S::kBlocks * kRowBytes, kChunkBytes), kSlices* kChunks);
-  using Gather = AllGather<S, kId, kPartBytes, kMessageChunks * kChunkBytes * S::kRows>;
+  using Gather = AllGather<S, kId, S::kRows * kRowBytes, kSizes.capacity>;
   using Layout = Factors<S, E, Gcd(kRowBytes, kChunkBytes)>;
-  using Weights = WarpWeights<E, kBands / kGroups, kChunks, kHeld>;
+  using Weights = WarpWeights<E, kBands / kSliceWarps, kChunks, kSizes.held>;
 
  public:
   struct Memory {
     typename Gather::Memory gather;
-    float sums[kPasses][kSlices][S::kRows][kPitch];
-    uint4 weights[kPasses][Most(Weights::kSharedBytes / 16, 1)];
+    float sums[kRounds][kSlices][S::kRows][kSizes.pitch];
+    uint4 weights[kRounds][Most(Weights::kSharedBytes / 16, 1)];
   };
 
-  // weights [G, blocks, passes, 16 * kBands, kDepth]; with heads, chunks and masks [blocks, passes, kDepth's worth].
+  // weights [G, blocks, rounds, 16 * kBands, kDepth]; with heads, chunks and masks [blocks, rounds, kDepth's worth].
   __device__ GatherProduct(Memory& memory, const Teams& teams, const WorkItem<S>& item, const void* weights,
                            const void* chunks = nullptr, const void* masks = nullptr)
       : memory_(memory), gather_(memory.gather, teams) {
     const int warp = threadIdx.x / 32;
-    slice_ = InRegister(warp / kGroups), first_output_ = InRegister(warp % kGroups * (16 * kBands / kGroups));
+    slice_ = InRegister(warp / kSliceWarps),
+    first_output_ = InRegister(warp % kSliceWarps * (16 * kBands / kSliceWarps));
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int64_t matrix = (int64_t{item.group} * S::kBlocks + blockIdx.x) * kPasses + pass;
+    for (int round = 0; round < kRounds; ++round) {
+      const int64_t matrix = (int64_t{item.group} * S::kBlocks + blockIdx.x) * kRounds + round;
       const int64_t corner = (matrix * 16 * kBands + first_output_) * kDepth + slice_ * (kDepth / kSlices);
-      weights_[pass].Load(memory.weights[pass], static_cast<const E*>(weights) + corner, kDepth);
+      weights_[round].Load(memory.weights[round], static_cast<const E*>(weights) + corner, kDepth);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks && kHasHeads; ++chunk) {
-        const int at = ((blockIdx.x * kPasses + pass) * kSlices + slice_) * kChunks + chunk;
-        chunks_[pass][chunk] = Load<int>(chunks, at),
-        masks_[pass][chunk] = Load<uint4>(masks, at * 4 + threadIdx.x % 4);
+        const int at = ((blockIdx.x * kRounds + round) * kSlices + slice_) * kChunks + chunk;
+        chunks_[round][chunk] = Load<int>(chunks, at);
+        masks_[round][chunk] = Load<uint4>(masks, at * 4 + threadIdx.x % 4);
       }
     }
   }
@@ -154,31 +169,31 @@ class GatherProduct {
     gather_.Receive(n);
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (int round = 0; round < kRounds; ++round) {
 #pragma unroll
       for (int tile = 0; tile < S::kRows / kTileRows; ++tile) {
         auto factor_of = [&](int chunk) {
           if constexpr (!kHasHeads) return Layout::Get(gather_.Inbox(n), tile, slice_ * kChunks + chunk);
-          const uint4 v = Layout::Get(gather_.Inbox(n), tile, chunks_[pass][chunk]), mask = masks_[pass][chunk];
+          const uint4 v = Layout::Get(gather_.Inbox(n), tile, chunks_[round][chunk]), mask = masks_[round][chunk];
           return uint4{v.x & mask.x, v.y & mask.y, v.z & mask.z, v.w & mask.w};
         };
-        weights_[pass].Multiply(factor_of, [&](int band, float4 sums) {
+        weights_[round].Multiply(factor_of, [&](int band, float4 sums) {
           const int row = tile * kTileRows + lane % 4 * 2, output = first_output_ + band * 16 + lane / 4 * 2;
-          *reinterpret_cast<float2*>(&memory_.sums[pass][slice_][row][output]) = {sums.x, sums.z};
-          *reinterpret_cast<float2*>(&memory_.sums[pass][slice_][row + 1][output]) = {sums.y, sums.w};
+          *reinterpret_cast<float2*>(&memory_.sums[round][slice_][row][output]) = {sums.x, sums.z};
+          *reinterpret_cast<float2*>(&memory_.sums[round][slice_][row + 1][output]) = {sums.y, sums.w};
         });
       }
     }
     __syncthreads();
   }
 
-  // `pass` is the one that served this unit's head.
-  __device__ void Get(const WorkItem<S>& item, int, float (&results)[kResults], int pass) const {
+  // `round` is the one that served this unit's head.
+  __device__ void Get(const WorkItem<S>& item, int, float (&results)[kResults], int round) const {
     using Some = Pack<float, Gcd(kResults, 4)>;
     constexpr int kEach = sizeof(Some) / sizeof(float);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const float* own = &memory_.sums[pass][slice][item.row_in_team][item.unit_in_block * kResults];
+      const float* own = &memory_.sums[round][slice][item.row_in_team][item.unit_in_block * kResults];
 #pragma unroll
       for (int first = 0; first < kResults; first += kEach) {
         const Some some = *reinterpret_cast<const Some*>(own + first);
@@ -191,22 +206,29 @@ class GatherProduct {
  private:
   Memory& memory_;
   const Gather gather_;
-  Weights weights_[kPasses];
-  int slice_, first_output_, chunks_[kPasses][kChunks];
-  uint4 masks_[kPasses][kChunks];
+  Weights weights_[kRounds];
+  int slice_, first_output_, chunks_[kRounds][kChunks];
+  uint4 masks_[kRounds][kChunks];
+};
+
+struct ScatterSizes {
+  int factors, results;  // That each unit puts and gets.
+  int held;              // A warp's fragments that are in registers.
+  int bands, chunks;     // Of a warp.
+  int span;              // The blocks of one head.
 };
 
 // The same product, which moves fewer bytes where factors outnumber results, as in a gated cell's gradient. Each head
 // must fill a run of kSpan blocks, which then trade only with each other.
-template <typename S, int kId, typename E, int kFactors, int kResults, int kHeld, int kSpan>
+template <typename S, int kId, typename E, ScatterSizes kSizes>
 class ScatterProduct {
-  static constexpr int kChunks = CeilDiv(S::kUnits * kFactors * sizeof(E), kChunkBytes);
-  static constexpr int kDepth = kChunks * kChunkBytes / sizeof(E);
-  static constexpr int kOutputs = S::kUnits * kResults, kPartBytes = kOutputs * S::kRows * sizeof(float);  // of a block
-  static constexpr int kBands = CeilDiv(kSpan * kOutputs, 16 * kWarps);                                    // of a warp
+  static constexpr int kFactors = kSizes.factors, kResults = kSizes.results, kSpan = kSizes.span;
+  static constexpr int kBands = kSizes.bands, kChunks = kSizes.chunks, kDepth = kChunks * kChunkBytes / sizeof(E);
+  static constexpr int kOutputs = S::kUnits * kResults;  // Of a block.
+  static constexpr int kPartBytes = kOutputs * S::kRows * sizeof(float);
   using StageExchange = Exchange<S::kLink, kSpan * kPartBytes, kId>;
   using Layout = Factors<S, E, kChunkBytes>;
-  using Weights = WarpWeights<E, kBands, kChunks, kHeld>;
+  using Weights = WarpWeights<E, kBands, kChunks, kSizes.held>;
 
   // In a part, 16 bytes hold two outputs of two rows, and a warp's pieces lie together.
   __device__ static int Offset(unsigned output, unsigned row) {
@@ -225,8 +247,8 @@ class ScatterProduct {
   // weights [G, blocks, 16 * kBands * kWarps, kDepth]
   __device__ ScatterProduct(Memory& memory, const Teams& teams, const WorkItem<S>& item, const void* weights)
       : memory_(memory), exchange_(reinterpret_cast<char*>(memory.inbox), teams, kSpan * kPartBytes, false) {
-    first_output_ =
-        unsigned(InRegister(threadIdx.x / 32)) % kWarps * 16 * kBands;  // The compiler then knows its range.
+    // The remainder changes nothing, but shows the compiler the range.
+    first_output_ = unsigned(InRegister(threadIdx.x / 32)) % kWarps * 16 * kBands;
     const int64_t matrix = int64_t{item.group} * S::kBlocks + blockIdx.x;
     weights_.Load(memory.weights,
                   static_cast<const E*>(weights) + (matrix * 16 * kBands * kWarps + first_output_) * kDepth, kDepth);

@@ -40,7 +40,7 @@ struct Sizes {
 template <int kArrays>
 struct Launch {
   Sizes sizes;
-  void* arrays[kArrays];
+  void* arrays[kArrays];  // The leaves of `Arrays`, in source.py.
 };
 
 // An item beyond the width or the batch repeats the last real one's loads, so that no load needs a condition.
@@ -83,8 +83,9 @@ __device__ void Store(void* array, int64_t index, Value value) {
   static_cast<T*>(array)[index] = T(value);
 }
 
-// The inputs of the next kAhead steps, each item its own. Prefetching into registers would stall every step, because a
-// wait for the oldest load also waits for the newest. A copy moves four bytes, so a narrow element comes with others.
+// A ring buffer of each item's inputs for the next kAhead steps. Prefetching into registers would stall every step,
+// because a wait for the oldest load also waits for the newest. cp.async moves at least four bytes, so a narrow element
+// comes with its neighbours.
 template <typename S, int kAhead, int kStreams>
 struct Ring {
   uint32_t words[kAhead][kStreams][S::kItems];

@@ -1,4 +1,4 @@
-"""Parts a product of which only a share is serial, so that the rest can leave the loop."""
+"""Splits a product that is only partly serial, so that the rest can leave the loop."""
 
 import functools
 
@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax_cudnn._core import numerics
 from jax_cudnn._scan import products
 from jax_cudnn._scan.cycles import Cycle
-from jax_cudnn._scan.jaxprs import Atom, Equation, bind, is_variable
+from jax_cudnn._scan.jaxprs import Atom, Equation, bind
 from jax_cudnn._scan.products import Factor
 from jax_cudnn._scan.step import Replacement, Step
 
@@ -27,13 +27,13 @@ def of_joined_factor(step: Step, cycle: Cycle, eqn: Equation) -> Replacement | N
     dtype = eqn.outvars[0].aval.dtype
     widened = eqn.replace(params=eqn.params | {"preferred_element_type": numerics.promote(dtype, "float32")})
 
-    def parted(weight: Array, *parts: Array) -> Array:
+    def in_parts(weight: Array, *parts: Array) -> Array:
         slices = lax.split(weight, [part.shape[axis] for part in parts], other[own.index(axis)])
         pairs = zip((functools.reduce(lax.convert_element_type, conversions, part) for part in parts), slices)
         terms = [bind(widened, pair[:: -1 if side else 1])[0] for pair in pairs if pair[0].size]
         return functools.reduce(lax.add, terms).astype(dtype)
 
-    return Replacement(eqn, [weight, *join.invars], parted)
+    return Replacement(eqn, [weight, *join.invars], in_parts)
 
 
 def of_split_result(step: Step, cycle: Cycle, eqn: Equation) -> Replacement | None:
@@ -48,12 +48,12 @@ def of_split_result(step: Step, cycle: Cycle, eqn: Equation) -> Replacement | No
     if free not in range(len(weight.free)) or product.invars[1 - side].aval.sharding.spec[weight.free[free]]:
         return None
 
-    def parted(moving: Array, whole: Array) -> list[Array]:
+    def in_parts(moving: Array, whole: Array) -> list[Array]:
         slices = lax.split(whole, eqn.params["sizes"], weight.free[free])
         results = (bind(product, (moving, part)[:: -1 if side else 1])[0] for part in slices)
         return [functools.reduce(lax.convert_element_type, conversions, result) for result in results]
 
-    return Replacement(eqn, [product.invars[side], product.invars[1 - side]], parted)
+    return Replacement(eqn, [product.invars[side], product.invars[1 - side]], in_parts)
 
 
 def _moving_side(step: Step, cycle: Cycle, eqn: Equation) -> int | None:
@@ -66,9 +66,7 @@ def _moving_side(step: Step, cycle: Cycle, eqn: Equation) -> int | None:
 def _before_conversions(step: Step, atom: Atom) -> tuple[Equation | None, list[jnp.dtype]]:
     """The equation that makes a value, and the types to which it is then converted, in order."""
     dtypes: list[jnp.dtype] = []
-    while (
-        eqn := step.source.get(atom) if is_variable(atom) else None
-    ) and eqn.primitive.name == "convert_element_type":
+    while (eqn := step.source_of(atom)) and eqn.primitive.name == "convert_element_type":
         dtypes, atom = [atom.aval.dtype, *dtypes], eqn.invars[0]
     return eqn, dtypes
 

@@ -25,25 +25,22 @@ def why_slower(loop: Loop, schedule: Schedule) -> str | None:
     if not recurrences:
         return "its carries need no kernel"
     step, carries = schedule.step, [carry.old for part in recurrences for carry in part.cycle.carries]
-    own, largest = (
-        sum(map(_bytes, [*step.inputs, *step.outputs, *carries])),
-        max(map(_bytes, schedule.hoisted), default=0),
-    )
+    own = sum(map(_bytes, [*step.inputs, *step.outputs, *carries]))
+    largest = max(map(_bytes, schedule.hoisted), default=0)
     if loop.length * largest > max(_SPARE_BYTES, _GROWTH * loop.length * own):
         return f"running all steps at once would make an array of {loop.length * largest / 1e6:,.0f} MB"
 
-    fused = plain = 0.0
+    fused = plain = 0.0  # In microseconds.
     for part in recurrences:
-        counts = *part.rows.counts, loop.length
+        sizes = plan.Sizes(*part.rows.counts, loop.length)
         stored = [value for value, output in zip(part.stored, part.problem.program.outputs) if not output.is_total]
         traffic = loop.length * sum(_bytes(value.atom) for value in (*part.streams, *stored))
-        serial = plan.best(part.problem.program, *counts, gpu).microseconds(*counts)
+        serial = plan.best(part.problem.program, sizes, gpu).microseconds(sizes)
         # XLA writes what the kernel reads, and reads what it writes.
         fused += _SET_UP + max(serial, traffic / _BYTES / gpu.multiprocessors) + traffic / _BYTES / gpu.multiprocessors
         products = [eqn for eqn in part.cycle.eqns if eqn.primitive.name == "dot_general"]
-        state = 2 * sum(
-            _bytes(var) for var in [*(c.old for c in part.cycle.carries), *(p.outvars[0] for p in products)]
-        )
+        written = [*(carry.old for carry in part.cycle.carries), *(eqn.outvars[0] for eqn in products)]
+        state = 2 * sum(map(_bytes, written))
         work = sum(map(_product_bytes, products)) / _PRODUCT_BYTES + (state + traffic / loop.length) / _BYTES
         plain += loop.length * work / gpu.multiprocessors
     kernels = sum(eqn.primitive.name in _OWN_KERNELS and step.varies(eqn.outvars[0]) for eqn in step.eqns)

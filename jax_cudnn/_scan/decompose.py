@@ -1,4 +1,4 @@
-"""Spells operations that a kernel lacks in terms of those that it has. That pays only within a cycle."""
+"""Rewrites operations that a kernel lacks in terms of those that it has. That pays only within a cycle."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jax_cudnn._scan import cycles, parting, products
+from jax_cudnn._scan import cycles, products, splitting
 from jax_cudnn._scan.indexing import Indexing
 from jax_cudnn._scan.jaxprs import Equation
 from jax_cudnn._scan.step import Loop, Replacement, Step, replace
@@ -22,6 +22,7 @@ _CUMULATIVE: dict[str, Callable[..., Array]] = {
 
 
 def within_cycles(loop: Loop, step: Step) -> Step:
+    """Repeats until nothing changes, since an unrolled loop may hold more such operations."""
     while found := [new for cycle in cycles.find(step) for e in cycle.eqns if (new := _replacement(step, cycle, e))]:
         step = replace(loop, step, found)
     return step
@@ -30,7 +31,7 @@ def within_cycles(loop: Loop, step: Step) -> Step:
 def _replacement(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Replacement | None:
     if rule := _rule(step, cycle, eqn):
         return Replacement(eqn, eqn.invars, rule)
-    return parting.of_joined_factor(step, cycle, eqn) or parting.of_split_result(step, cycle, eqn)
+    return splitting.of_joined_factor(step, cycle, eqn) or splitting.of_split_result(step, cycle, eqn)
 
 
 def _rule(step: Step, cycle: cycles.Cycle, eqn: Equation) -> Callable[..., Array | list[Array]] | None:
