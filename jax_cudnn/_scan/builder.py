@@ -6,8 +6,8 @@ rewrite that index, so no cell is ever matched as a pattern. What lies outside t
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +74,7 @@ class Builder:
         self.stored: list[Value] = []
         self._values = dict(rows.values)  # Also of the variables that `extend` adds.
         self._known: dict[Value, list[Piece]] = {}
-        self._nodes: dict[Any, Node] = {}
+        self._nodes: dict[Hashable, Node] = {}
         self._stores: list[Store] = []
         self._outputs: list[Output] = []
         self._held: dict[Atom, list[Piece]] = {}  # What other units get by a message.
@@ -83,8 +83,10 @@ class Builder:
             self._known[rows.values[old]] = list(self._held[old])
         for var in layout.held:
             self._held[var] = [(at, self._get(rows.values[var], at)) for at in layout.pieces(var)]
-        self._updates: dict[Any, Node] = {
-            node: self._get(rows.values[new], at) for old, new in cycle.carries for at, node in self._held[old]
+        self._updates = {
+            cast(Carried, node): self._get(rows.values[new], at)
+            for old, new in cycle.carries
+            for at, node in self._held[old]
         }
         self._limit = MAX_SIZE
 
@@ -151,7 +153,7 @@ class Builder:
         table.flat[first] = elements
         return [(index, node) for index, node in zip(table, nodes) if index.max() >= 0]
 
-    def _node(self, kind: Callable[..., Node], dtype: DTypeLike, operands: Iterable[Node], *fields: Any) -> Any:
+    def _node(self, kind: Callable[..., Node], dtype: DTypeLike, operands: Iterable[Node], *fields: object) -> Node:
         """Equal nodes are made once."""
         operands = tuple(operands)
         key = kind, dtype, operands, *((f.shape, f.tobytes()) if isinstance(f, np.ndarray) else f for f in fields)
@@ -281,13 +283,12 @@ class Builder:
     def _add(self, a: Node, b: Node) -> Node:
         """Products that are added to each other become one, which needs one message."""
         (first, *rest), (second, *more) = _terms(a), _terms(b)
-        if not _can_join(first, second):
+        if not (isinstance(first, Product) and isinstance(second, Product) and _can_join(first, second)):
             return self._apply("add", a, b)
         operands, matrices = first.operands + second.operands, first.matrices + second.matrices
         heads = np.concatenate([first.heads, second.heads])
-        joined = self._node(
-            Product, a.dtype, operands, matrices, heads, first.wanted, first.factor_dtype, first.is_split
-        )
+        fields = matrices, heads, first.wanted, first.factor_dtype, first.is_split
+        joined = self._node(Product, a.dtype, operands, *fields)
         return self._apply("add", joined, functools.reduce(self._add, rest + more)) if rest + more else joined
 
 
@@ -304,14 +305,12 @@ def _is_view(value: Value, eqn: Equation) -> bool:
     return is_broadcast or all(keeps_rows(of) and of.size <= 16 * value.size for of in operands)
 
 
-def _terms(node: Node) -> list[Any]:
+def _terms(node: Node) -> list[Node]:
     """A sum's two terms, with a product first if it has one; or the node alone."""
     is_sum = isinstance(node, Pointwise) and node.name == "add"
     return sorted(node.operands, key=lambda term: not isinstance(term, Product)) if is_sum else [node]
 
 
-def _can_join(a: Node, b: Node) -> bool:
-    if not (isinstance(a, Product) and isinstance(b, Product)):
-        return False
+def _can_join(a: Product, b: Product) -> bool:
     kind = lambda product: (product.level, product.factor_dtype, product.is_split)
     return kind(a) == kind(b) and np.array_equal(a.wanted, b.wanted)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ class Timeline:
     `totals` holds the sums over all steps that kernels have made.
     """
 
-    def __init__(self, step: Step, length: int, values: dict[Atom, Any]) -> None:
+    def __init__(self, step: Step, length: int, values: dict[Atom, Array]) -> None:
         self.step, self.length, self.values = step, length, values
         self.totals: dict[Atom, Array] = {}
 

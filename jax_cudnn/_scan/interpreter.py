@@ -1,8 +1,7 @@
 """What a program's kernel computes, in plain JAX."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +21,7 @@ from jax_cudnn._scan.program import (
     members,
 )
 
-_REDUCE: dict[str, Any] = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
+_REDUCE: dict[str, Callable[..., Array]] = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
 _REDUCE |= {"and": jnp.bitwise_and.reduce, "or": jnp.bitwise_or.reduce}
 
 

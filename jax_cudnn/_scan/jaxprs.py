@@ -1,12 +1,17 @@
-"""The parts of a jaxpr, as this compiler uses them. JAX's own annotations leave out shapes and types."""
+"""The parts of a jaxpr, as this compiler uses them.
+
+The protocols are `Var | Literal`, `JaxprEqn` and `Jaxpr`, narrowed to arrays: JAX's own annotations have no shapes.
+"""
 
 import collections
 import os
 import site
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+from jax import Array
+from jax.core import ParamDict, ShapedArray
 from jax.extend import core, source_info_util
 
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1]) + os.sep)
@@ -15,19 +20,26 @@ _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), str(Path(__fi
 class Atom(Protocol):
     """A variable, or a literal. Only variables can be hashed."""
 
-    aval: Any
+    aval: ShapedArray
 
 
 class Equation(Protocol):
     primitive: core.Primitive
-    params: dict[str, Any]
+    params: ParamDict
     invars: Sequence[Atom]
     outvars: Sequence[Atom]
-    effects: Any
-    source_info: Any
-    ctx: Any
+    effects: core.Effects
+    source_info: source_info_util.SourceInfo
+    ctx: Any  # JAX exports no name for its type.
 
-    def replace(self, **fields: Any) -> "Equation": ...
+    def replace(self, **fields: object) -> "Equation": ...
+
+
+class Jaxpr(Protocol):
+    constvars: Sequence[Atom]
+    invars: Sequence[Atom]
+    outvars: Sequence[Atom]
+    eqns: Sequence[Equation]
 
 
 class Unfusable(Exception):
@@ -39,6 +51,10 @@ class Unfusable(Exception):
         lines = source_info_util.summarize(eqn.source_info, num_frames=100).splitlines()[::-1]
         line = min(lines, key=lambda line: line.startswith(_LIBRARIES), default=None)
         return cls(f"{eqn.primitive.name.removeprefix('jax_cudnn_')}{f' at {line}' if line else ''} {reason}")
+
+
+def equations(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> list[Equation]:
+    return cast(list[Equation], jaxpr.eqns)
 
 
 def is_variable(atom: Atom) -> bool:
@@ -54,12 +70,12 @@ def reads(eqns: Iterable[Equation]) -> collections.Counter[Atom]:
     return collections.Counter(var for eqn in eqns for var in variables(eqn.invars))
 
 
-def value_of(atom: Any, values: dict[Atom, Any]) -> Any:
+def value_of(atom: Atom, values: Mapping[Atom, Array]) -> Array:
     """A literal's own value, or a variable's among `values`."""
-    return values[atom] if is_variable(atom) else atom.val
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
 
 
-def bind(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+def bind(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
     """Applies an equation to other operands."""
     with eqn.ctx.manager:
         out = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))

@@ -4,35 +4,35 @@ An axis of rows has size 1 in those arrays, so the work does not grow with the b
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from jax.core import ParamDict
 
 Shape = tuple[int, ...]
 # (operands, the equation's parameters, which of its results, that result's shape) -> that result
-Rule = Callable[[Sequence[np.ndarray], dict[str, Any], int, Shape], np.ndarray]
+Rule = Callable[[Sequence[np.ndarray], ParamDict, int, Shape], np.ndarray]
 
 
-def _reshape(operands: Sequence[np.ndarray], params: dict[str, Any], result: int, shape: Shape) -> np.ndarray:
+def _reshape(operands: Sequence[np.ndarray], params: ParamDict, result: int, shape: Shape) -> np.ndarray:
     return operands[0].transpose(params["dimensions"] or range(operands[0].ndim)).reshape(shape)
 
 
-def _broadcast(operands: Sequence[np.ndarray], params: dict[str, Any], result: int, shape: Shape) -> np.ndarray:
+def _broadcast(operands: Sequence[np.ndarray], params: ParamDict, result: int, shape: Shape) -> np.ndarray:
     kept = params["broadcast_dimensions"]
     added = tuple(axis for axis in range(len(shape)) if axis not in kept)
     return np.broadcast_to(np.expand_dims(operands[0].transpose(np.argsort(kept)), added), shape)
 
 
-def _slice(operands: Sequence[np.ndarray], params: dict[str, Any], result: int, shape: Shape) -> np.ndarray:
+def _slice(operands: Sequence[np.ndarray], params: ParamDict, result: int, shape: Shape) -> np.ndarray:
     strides = params["strides"] or [1] * len(shape)
     return operands[0][tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
 
 
-def _split(operands: Sequence[np.ndarray], params: dict[str, Any], result: int, shape: Shape) -> np.ndarray:
+def _split(operands: Sequence[np.ndarray], params: ParamDict, result: int, shape: Shape) -> np.ndarray:
     return np.split(operands[0], np.cumsum(params["sizes"]), params["axis"])[result]
 
 
-def _pad(operands: Sequence[np.ndarray], params: dict[str, Any], result: int, shape: Shape) -> np.ndarray:
+def _pad(operands: Sequence[np.ndarray], params: ParamDict, result: int, shape: Shape) -> np.ndarray:
     array, padding = operands
     config = params["padding_config"]
     targets = [low + np.arange(size) * (gap + 1) for size, (low, _, gap) in zip(array.shape, config)]

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import core
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._scan import choice, cycles, decompose, hoisted, keys, moves, pointwise
@@ -44,7 +46,7 @@ class Schedule:
     parts: Sequence[Delay | Total | Recurrence]
     hoisted: frozenset[Atom]
 
-    def run(self, operands: Sequence[Array], results: Sequence[Any], by_default: bool) -> list[Array]:
+    def run(self, operands: Sequence[Array], results: Sequence[ShapedArray], by_default: bool) -> list[Array]:
         """Takes and gives what the scan's primitive does. `results` are the types of what it gives."""
         given = dict(zip(self.step.operands, map(keys.words, operands), strict=True))
         lasts = {old: given.pop(old) if new is not old else given[old] for old, new in self.step.carries}
@@ -73,7 +75,7 @@ class Schedule:
         return after[0 if self.reverse else -1]
 
 
-_found: "weakref.WeakKeyDictionary[Any, dict[Any, Schedule | str]]" = weakref.WeakKeyDictionary()
+_found: "weakref.WeakKeyDictionary[core.ClosedJaxpr, dict[Hashable, Schedule | str]]" = weakref.WeakKeyDictionary()
 
 
 def of(loop: Loop) -> Schedule:

@@ -2,29 +2,43 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.core import AbstractValue, ParamDict, ShapedArray
 from jax.extend import core, source_info_util
 from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jax_cudnn._scan import keys, products
-from jax_cudnn._scan.jaxprs import Atom, Equation, Unfusable, bind, is_variable, reads, value_of, variables
+from jax_cudnn._scan.jaxprs import (
+    Atom,
+    Equation,
+    Jaxpr,
+    Unfusable,
+    bind,
+    equations,
+    is_variable,
+    reads,
+    value_of,
+    variables,
+)
 
 # Derivatives are taken before a step is read, so a custom rule has done its work.
 _CALLS = {"jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 _OPAQUE = {"pure_callback", "ffi_call", "custom_lin"}  # They have a rule for `vmap`, but it may refuse.
 _ACROSS_DEVICES = {"pvary", "psum_invariant"}  # `shard_map` puts these around weights and their gradients.
 
+_Traceback: TypeAlias = Any  # JAX exports no name for it.
+
 
 class Loop(NamedTuple):
     """One use of `lax.scan`. Its operands are the constants, then the carries, then the inputs."""
 
-    body: Any
+    body: core.ClosedJaxpr
     constants: int
     carries: int
     length: int
@@ -32,7 +46,7 @@ class Loop(NamedTuple):
     unroll: int
 
     @classmethod
-    def of(cls, operands: Sequence[Any], results: Sequence[Any], params: dict[str, Any]) -> "Loop":
+    def of(cls, operands: Sequence[AbstractValue], results: Sequence[AbstractValue], params: ParamDict) -> "Loop":
         """Takes the types of a scan's operands and results. Its parameters count them differently in each JAX."""
         body = params["jaxpr"]
         same_rank = lambda outer, inner: sum(a.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
@@ -52,7 +66,7 @@ class Replacement(NamedTuple):
 
     eqn: Equation
     inputs: Sequence[Atom]
-    fn: Callable[..., Any]
+    fn: Callable[..., Array | list[Array]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +75,7 @@ class Step:
 
     eqns: Sequence[Equation]
     operands: Sequence[Atom]
-    captured: dict[Atom, Any]
+    captured: dict[Atom, Array]
     carries: Sequence[Carry]
     inputs: Sequence[Atom]
     outputs: Sequence[Atom]
@@ -101,7 +115,7 @@ class Step:
                 found.update(eqn.outvars)
         return found
 
-    def ancestors(self, roots: Iterable[Atom], known: Any = ()) -> set[Atom]:
+    def ancestors(self, roots: Iterable[Atom], known: Container[Atom] = ()) -> set[Atom]:
         """These variables, and all that they depend on. The search stops at those in `known`, but includes them."""
         found, unread = set(), variables(roots)
         while unread:
@@ -113,7 +127,7 @@ class Step:
 
 def read(loop: Loop) -> Step:
     """Raises `Unfusable` if the step's operations could not run in another order, or for all steps at once."""
-    for eqn in loop.body.eqns:
+    for eqn in equations(loop.body):
         _check_effects(eqn)
     types = [keys.type_of_words(aval) for aval in loop.body.in_avals]
     return _trace(loop, lambda *operands: _Inliner().call(loop.body, operands, None), types)
@@ -122,7 +136,7 @@ def read(loop: Loop) -> Step:
 def replace(loop: Loop, step: Step, replacements: Sequence[Replacement]) -> Step:
     """The same step, with some equations replaced."""
 
-    def evaluate(*operands: Any) -> list[Any]:
+    def evaluate(*operands: Array) -> list[Array]:
         values = step.captured | dict(zip(step.operands, operands))
         _Inliner(replacements).evaluate(step.eqns, values, None)
         return [value_of(atom, values) for atom in (*(carry.new for carry in step.carries), *step.outputs)]
@@ -130,9 +144,9 @@ def replace(loop: Loop, step: Step, replacements: Sequence[Replacement]) -> Step
     return _trace(loop, evaluate, [atom.aval for atom in step.operands])
 
 
-def _trace(loop: Loop, flat_body: Callable[..., list[Any]], types: Sequence[Any]) -> Step:
+def _trace(loop: Loop, flat_body: Callable[..., list[Array]], types: Sequence[ShapedArray]) -> Step:
     closed = _within_shard_map(types, lambda: jax.make_jaxpr(flat_body)(*types))
-    jaxpr: Any = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0]
+    jaxpr = cast(Jaxpr, pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0])
     for eqn in jaxpr.eqns:
         _check(eqn, eqn)
     first_input = loop.constants + loop.carries
@@ -146,7 +160,7 @@ def _trace(loop: Loop, flat_body: Callable[..., list[Any]], types: Sequence[Any]
     )
 
 
-def _within_shard_map(types: Sequence[Any], trace: Callable[[], Any]) -> Any:
+def _within_shard_map(types: Sequence[ShapedArray], trace: Callable[[], core.ClosedJaxpr]) -> core.ClosedJaxpr:
     """A loop from within `shard_map` may be read outside it, where its axes' names are unbound."""
     if not (meshes := [aval.sharding.mesh for aval in types if aval.sharding.mesh.manual_axes]):
         return trace()
@@ -157,23 +171,23 @@ def _within_shard_map(types: Sequence[Any], trace: Callable[[], Any]) -> Any:
 
 
 def _check_effects(eqn: Equation) -> None:
-    inner: list[Any] = list(core.jaxprs_in_params(eqn.params))
+    inner = list(core.jaxprs_in_params(eqn.params))
     if eqn.effects and not inner and eqn.primitive.name not in _ACROSS_DEVICES:
         raise Unfusable.at(eqn, "has side effects, or talks to other devices")
     for jaxpr in inner if eqn.effects else ():
-        for each in jaxpr.eqns:
+        for each in equations(jaxpr):
             _check_effects(each)
 
 
 def _check(eqn: Equation, blamed: Equation) -> None:
     name = eqn.primitive.name
-    inner: list[Any] = list(core.jaxprs_in_params(eqn.params))
+    inner = list(core.jaxprs_in_params(eqn.params))
     if name in _OPAQUE or not (inner or not eqn.invars or eqn.primitive in batching.fancy_primitive_batchers):
         raise Unfusable.at(blamed, "cannot run for all steps at once")
     if name == "rng_bit_generator" or any(keys.is_foreign(atom.aval) for atom in eqn.invars):
         raise Unfusable.at(blamed, "draws other numbers when it runs for all steps at once; use threefry keys")
     for jaxpr in inner:
-        for each in jaxpr.eqns:
+        for each in equations(jaxpr):
             _check(each, blamed)
 
 
@@ -183,15 +197,15 @@ class _Inliner:
     def __init__(self, replacements: Sequence[Replacement] = ()) -> None:
         self._replacements = {id(each.eqn): each for each in replacements}
 
-    def call(self, closed: Any, operands: Sequence[Any], caller: Any) -> list[Any]:
+    def call(self, closed: core.Jaxpr | core.ClosedJaxpr, operands: Sequence[Array], caller: _Traceback) -> list[Array]:
         """`caller` is the traceback to report for operations within JAX's own functions."""
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = cast(Jaxpr, getattr(closed, "jaxpr", closed))
         values = dict(zip(jaxpr.constvars, map(keys.words, getattr(closed, "consts", ()))))
         values.update(zip(jaxpr.invars, operands, strict=True))
         self.evaluate(jaxpr.eqns, values, caller)
         return [value_of(atom, values) for atom in jaxpr.outvars]
 
-    def evaluate(self, eqns: Sequence[Equation], values: dict[Atom, Any], caller: Any) -> None:
+    def evaluate(self, eqns: Sequence[Equation], values: dict[Atom, Array], caller: _Traceback) -> None:
         """Adds the equations' results to `values`."""
         for eqn in eqns:
             traceback = eqn.source_info.traceback if source_info_util.summarize(eqn.source_info) else caller
@@ -204,7 +218,7 @@ class _Inliner:
                 # An empty array depends on nothing.
                 values.update((var, a if jnp.size(a) else jnp.zeros_like(a)) for var, a in zip(eqn.outvars, out))
 
-    def _apply(self, eqn: Equation, operands: list[Any], traceback: Any) -> list[Any]:
+    def _apply(self, eqn: Equation, operands: list[Array], traceback: _Traceback) -> list[Array]:
         name = eqn.primitive.name
         if name in _CALLS:
             return self.call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands, traceback)
@@ -213,5 +227,5 @@ class _Inliner:
             return [lax.select_n(operands[0], *cases) for cases in zip(*branches)]
         if any(keys.is_threefry(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
             inline = lambda fn, *args: self.call(jax.make_jaxpr(fn)(*args), args, traceback)
-            return keys.apply(eqn, operands, functools.partial(bind, eqn), inline)
+            return keys.apply(eqn, operands, inline)
         return [products.simplified(eqn, operands)] if name == "dot_general" else bind(eqn, operands)

@@ -14,12 +14,15 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jax_cudnn._core import callables
+from jax_cudnn._core.types import Tree
+
+_Function = Callable[..., Tree]
 
 
-def transformed(fn: Callable[..., Any], transform: Callable[[Callable[[], Any]], Any]) -> Callable[..., Any]:
+def transformed(fn: _Function, transform: Callable[[Callable[[], Tree]], Tree]) -> _Function:
     """Gives `fn`, run through `transform(thunk)`, where the thunk returns a tree of arrays."""
 
-    def fused(structure: _Static, leaves: dict[int, Any], layers: Any) -> Any:
+    def fused(structure: _Static, leaves: dict[int, object], layers: Tree) -> Tree:
         return transform(lambda: _call_copy(structure.value, _reveal(leaves), layers))
 
     call = functools.partial(_call, fused, jax.jit(fused, inline=True))
@@ -28,9 +31,7 @@ def transformed(fn: Callable[..., Any], transform: Callable[[Callable[[], Any]],
     return functools.update_wrapper(callables.Wrapper(call, fn), fn, updated=())
 
 
-def _call(
-    anew: Callable[..., Any], cached: Callable[..., Any], fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _call(uncached: _Function, cached: _Function, fn: _Function, /, *args: object, **kwargs: object) -> Tree:
     """NNX objects travel as their state, since a call may change it."""
     nnx: Any = sys.modules.get("flax.nnx")
     is_layer = lambda leaf: nnx is not None and isinstance(leaf, nnx.Pytree | nnx.Variable)
@@ -41,13 +42,15 @@ def _call(
     layers = {number: leaf for number, leaf in enumerate(leaves) if is_layer(leaf)}
     others = {number: _hide(leaf) for number, leaf in enumerate(leaves) if number not in layers}
     may_differ = phases or any(leaf.key is _UNKNOWN for leaf in others.values() if isinstance(leaf, _Static))
-    out, changed = (anew if may_differ else cached)(_Static(structure), others, nnx.split(layers) if layers else None)
+    out, changed = (uncached if may_differ else cached)(
+        _Static(structure), others, nnx.split(layers) if layers else None
+    )
     if changed:
         nnx.update(layers, changed)
     return _reveal(out)
 
 
-def _as_tree(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _as_tree(fn: _Function) -> _Function:
     """Keras's `stateless_call` is given all of its layer's state, so it counts as a function."""
     return fn if getattr(fn, "__name__", None) == "stateless_call" else callables.as_tree(fn)
 
@@ -70,10 +73,10 @@ def _linen_phase(leaf: object) -> str | None:
     return "init" if leaf.is_initializing() else "apply"
 
 
-def _call_copy(structure: PyTreeDef, leaves: dict[int, Any], split: Any) -> tuple[Any, Any]:
+def _call_copy(structure: PyTreeDef, leaves: dict[int, object], split: Tree) -> tuple[Tree, Tree]:
     """Rebuilds a call and makes it. Gives its result, and the state that it changed."""
 
-    def call(layers: dict[int, Any]) -> Any:
+    def call(layers: dict[int, object]) -> Tree:
         fn, args, kwargs = structure.unflatten(leaf for _, leaf in sorted((leaves | layers).items()))
         return jax.tree.map(_hide, fn(*args, **kwargs))
 
@@ -106,7 +109,7 @@ _UNKNOWN = object()
 
 def _key(value: object, holders: tuple[int, ...] = ()) -> Hashable:
     """What a value is now. An object that has nothing to compare, such as a Keras layer, may change unseen."""
-    kind: Any = type(value)
+    kind: type = type(value)
     is_code = inspect.isroutine(value) or inspect.isclass(value) or hasattr(value, "__wrapped__")
     if isinstance(value, float | np.floating):
         return kind, repr(value)  # -0.0 equals 0.0, and NaN does not equal itself.
@@ -126,7 +129,7 @@ def _is_hashable(value: object) -> bool:
     return True
 
 
-def _parts(value: object) -> Iterable[Any] | None:
+def _parts(value: object) -> Iterable[object] | None:
     """The contents of a value that holds others, such as a configuration, or a Linen module with a list in it."""
     if isinstance(value, tuple | list | set):
         return value
@@ -141,11 +144,11 @@ def _parts(value: object) -> Iterable[Any] | None:
     return None
 
 
-def _hide(leaf: object) -> Any:
+def _hide(leaf: object) -> object:
     is_array = isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUTmM")
     return leaf if is_array else _Static(leaf)
 
 
-def _reveal(tree: Any) -> Any:
+def _reveal(tree: Tree) -> Tree:
     is_hidden = lambda leaf: isinstance(leaf, _Static)
     return jax.tree.map(lambda leaf: leaf.value if is_hidden(leaf) else leaf, tree, is_leaf=is_hidden)
