@@ -174,10 +174,8 @@ def make(problem):
     done, keys = rng.random((problem.steps, *rows)) < 0.3, jax.random.split(jax.random.key(1), rows)
 
     def forward(scan, weights, states, x):
-        one_row = lambda carry, inputs: Draw(dataclasses.replace(problem, dtype=x.dtype.name), weights).step(
-            carry, inputs
-        )
-        step = one_row
+        in_its_dtype = dataclasses.replace(problem, dtype=x.dtype.name)
+        step = lambda carry, inputs: Draw(in_its_dtype, weights).step(carry, inputs)
         for _, axis in problem.rows:
             step = jax.vmap(step, ((axis, None, axis, axis), axis), ((axis, None, axis, axis), axis))
 
@@ -187,17 +185,14 @@ def make(problem):
             return ([mixed, *state[1:]], *rest), outputs
 
         init = states, np.int32(0), keys, jnp.zeros(rows, x.dtype)
-        last, outputs = scan(
-            mixing if problem.obstacle == "mixes rows" else step, init, (x, done), reverse=problem.reverse
-        )
-        return (last[0], last[3], outputs), (last[1], jax.random.key_data(last[2]))
+        body = mixing if problem.obstacle == "mixes rows" else step
+        (states, count, key, total), outputs = scan(body, init, (x, done), reverse=problem.reverse)
+        return (states, total, outputs), (count, jax.random.key_data(key))
 
     def run(scan, floats):
-        fn = (
-            jax.vmap(partial(forward, scan), (0, None, None), axis_size=problem.seeds)
-            if problem.seeds
-            else partial(forward, scan)
-        )
+        fn = partial(forward, scan)
+        if problem.seeds:
+            fn = jax.vmap(fn, (0, None, None), axis_size=problem.seeds)
         out, pullback, exact = jax.vjp(fn, *floats, has_aux=True)
         flat = lambda tree: jnp.concatenate([a.ravel() for a in jax.tree.leaves(tree)])
         return (flat(out), flat(pullback(jax.tree.map(jnp.cos, out)))), exact
@@ -206,9 +201,8 @@ def make(problem):
 
 
 def tolerance(problem):
-    return {"float64": 1e-10, "float32": 5e-3 if problem.has_products else 2e-5, "float16": 1e-2, "bfloat16": 6e-2}[
-        problem.dtype
-    ]
+    single = 5e-3 if problem.has_products else 2e-5
+    return {"float64": 1e-10, "float32": single, "float16": 1e-2, "bfloat16": 6e-2}[problem.dtype]
 
 
 def check(problem, implementation="fused"):

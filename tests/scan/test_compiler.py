@@ -1,7 +1,8 @@
 """The scan compiler, through its interpreter: what it fuses agrees with `lax.scan`, and the rest is named."""
 
 import dataclasses
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, reduce
 
 import flax.linen
 import jax
@@ -16,6 +17,7 @@ from scan import problems
 from scan.cells import CELLS
 from scan.machines import interpreter
 from support import assert_close
+from support.gpus import GPUS, planning_for
 from support.stand_in import LAUNCHES
 
 T, B, H = 4, 3, 6
@@ -377,6 +379,27 @@ def test_a_scan_is_read_outside_its_shard_map(rng, check_vma):
     assert jc.explain(jax.grad(partial(loss, jc.scan)), *args, platform="cpu") == ["scan: fused"]
     plain = jax.grad(partial(loss, lax.scan))
     assert_close(jax.jit(jc.fuse_scans(plain, implementation="fused"))(*args), jax.jit(plain)(*args), 1e-4)
+
+
+def long_chain(h):
+    return reduce(lambda a, _: jnp.sin(a), range(201), h)
+
+
+@pytest.mark.parametrize(
+    "step, width, length, gpu, reason",
+    [
+        (jnp.tanh, 10**6, 2**24, "T4", None),
+        (jnp.tanh, H, 2**24 + 1, "H100", "it takes at most 16777216 steps"),
+        (lambda h: jnp.roll(h, 1), 200_000, T, "H100", "too large: it needs more than .* shared memory"),
+        (lambda h: h @ jnp.eye(4096), 4096, T, "H100", "too large: its weights .* do not fit"),
+        (lambda h: h @ jnp.eye(H), H, T, "T4", "needs compute capability 8.0"),
+        (long_chain, H, T, "H100", "ends a chain of more than 200 operations"),
+    ],
+)
+def test_limits(step, width, length, gpu, reason):
+    run = lambda h: fused(lambda h, _: (step(h), None), h, length=length)
+    with planning_for(GPUS[gpu]), pytest.raises(NotImplementedError, match=reason) if reason else nullcontext():
+        jax.eval_shape(run, jax.ShapeDtypeStruct((1, width), "f"))
 
 
 def test_keys_of_another_generator_are_refused():

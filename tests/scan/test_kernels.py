@@ -236,7 +236,7 @@ def test_a_scan_of_no_steps_gives_its_first_carry(step, dtype):
 
 @pytest.mark.parametrize("record", [GPUS["H100"], GPUS["T4"]], ids=["H100", "T4"])
 @pytest.mark.parametrize("has_sum", [False, True])
-def test_a_step_with_no_product_takes_any_width(rng, record, has_sum):
+def test_a_wide_step_with_no_product(rng, record, has_sum):
     def run(scan, x):
         step = lambda h, x: (jnp.tanh(x + h - h.mean(1, keepdims=True) if has_sum else x + h), h)
         return scan(step, jnp.zeros_like(x[0]), x, reverse=True)

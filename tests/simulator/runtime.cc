@@ -223,8 +223,7 @@ void LandSomeStores() {
   }
 }
 
-// A warp tends to keep running, and now and then one sleeps for many rounds. So some get far ahead, and some far
-// behind.
+// A warp tends to keep running, and now and then one sleeps for many rounds. So some get far ahead of others.
 void Schedule(std::vector<Block*> blocks) {
   long round = 0, all_awake = 0;
   auto run_warp = [&](Warp* warp) {

@@ -20,8 +20,6 @@ pytestmark = simulator.needs_compiler
 
 # It holds one team at a time, so that a second one needs another wave.
 SMALL = dataclasses.replace(GPUS["A100"], name="a small GPU", multiprocessors=2)
-
-
 HIGHEST = {"precision": "highest"}
 
 
