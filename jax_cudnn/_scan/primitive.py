@@ -86,7 +86,7 @@ def offer(eqn: core.JaxprEqn, implementation: str | None) -> core.JaxprEqn:
 
 
 def _swap(eqn: core.JaxprEqn, mode: Mode) -> core.JaxprEqn:
-    """The `marker` has JAX keep the devices at hand while lowering, which splitting over Auto axes needs."""
+    """The `marker` has JAX tell the lowering its devices, which splitting over Auto axes needs."""
     is_auto = all(sharding.is_left_to_xla(cast(ShapedArray, atom.aval).sharding.mesh) for atom in eqn.invars)
     ours = {"mode": mode, "marker": sharding.NEEDS_DEVICES if is_auto else None}
     return eqn.replace(primitive=_primitive, params=eqn.params | ours)

@@ -70,7 +70,8 @@ class _Editor:
         def jvp(trace: Callable[..., tuple[core.Jaxpr, list[Array], list[bool]]], *zeros: bool) -> object:
             jaxpr, consts, out_zeros = trace(*zeros)
             apart = functools.partial(_primals_apart, jaxpr, consts, len(zeros), len(out_zeros))
-            closed = jax.make_jaxpr(apart)(*(var.aval for var in jaxpr.invars))
+            count = len(zeros) + zeros.count(False)  # JAX 0.11 lists the constants before the primals and tangents.
+            closed = jax.make_jaxpr(apart)(*(var.aval for var in jaxpr.invars[len(jaxpr.invars) - count :]))
             return self._within(closed.jaxpr), closed.consts, out_zeros
 
         def fwd(trace: Callable[..., object], *zeros: bool) -> object:

@@ -111,6 +111,24 @@ class TestFusedResults:
         fn = nested(names, recur)
         self.check(with_gradients(jc.fuse_scans(fn)), with_gradients(fn), (W, X), launches)
 
+    @pytest.mark.parametrize("name", ["custom_jvp", "custom_vjp", "remat", "jit", "cond"])
+    def test_a_function_with_constants_of_its_own(self, name):
+        scale = jnp.linspace(0.5, 1, I)
+        fn = AROUND[name](partial(recur_with, lambda a: jnp.tanh(a * scale) + W[0]))
+        self.check(with_gradients(fused(fn)), with_gradients(fn), (W, X), 2)
+
+    def test_a_jvp_rule_with_primals_and_tangents_in_one_scan(self):
+        def rule(args, dots):
+            (w, x), (w_dot, x_dot) = args, dots
+            cell = lambda w, h, x: jnp.tanh(h @ w + x)
+            step = lambda h, x: (jax.jvp(cell, (w, h[0], x[0]), (w_dot, h[1], x[1])),) * 2
+            _, ys = lax.scan(step, (np.zeros((B, I), "f"),) * 2, (x.swapaxes(0, 1), x_dot.swapaxes(0, 1)))
+            return tuple(y.swapaxes(0, 1) for y in ys)
+
+        fn = jax.custom_jvp(recur)
+        fn.defjvp(rule)
+        self.check(with_gradients(fused(fn)), with_gradients(recur), (W, X), 2)
+
     def test_a_scan_within_loops_of_unknown_length(self):
         fn = nested("while linear_solve", recur)
         self.check(fused(fn), fn, (W, X), 1)
