@@ -68,7 +68,8 @@ def _choose(
     operands: Sequence[AbstractValue], results: Sequence[AbstractValue], mode: Mode, params: ParamDict
 ) -> explain.Verdict:
     problem = _Problem(Loop.of(operands, results, params), by_default=mode.implementation is None)
-    verdict = _OPERATION.choose(problem, [*operands, *results], mode.implementation)
+    arrays = [aval for aval in (*operands, *results) if isinstance(aval, ShapedArray)]
+    verdict = _OPERATION.choose(problem, arrays, mode.implementation)
     return verdict._replace(operation=explain.GRADIENT + "scan") if mode.is_derivative else verdict
 
 

@@ -49,7 +49,8 @@ class Loop(NamedTuple):
     def of(cls, operands: Sequence[AbstractValue], results: Sequence[AbstractValue], params: ParamDict) -> "Loop":
         """Takes the types of a scan's operands and results. Its parameters count them differently in each JAX."""
         body = params["jaxpr"]
-        same_rank = lambda outer, inner: sum(a.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+        rank = lambda aval: getattr(aval, "ndim", None)  # A token has none.
+        same_rank = lambda outer, inner: sum(rank(a) == rank(b) for a, b in zip(outer, inner, strict=True))
         unscanned, carries = same_rank(operands, body.in_avals), same_rank(results, body.out_avals)
         return cls(body, unscanned - carries, carries, params["length"], params["reverse"], params["unroll"])
 
@@ -129,6 +130,7 @@ def read(loop: Loop) -> Step:
     """Raises `Unfusable` if the step's operations could not run in another order, or for all steps at once."""
     for eqn in equations(loop.body):
         _check_effects(eqn)
+    _check_arrays(cast(Jaxpr, loop.body.jaxpr))
     types = [keys.type_of_words(aval) for aval in loop.body.in_avals]
     return _trace(loop, lambda *operands: _Inliner().call(loop.body, operands, None), types)
 
@@ -177,6 +179,15 @@ def _check_effects(eqn: Equation) -> None:
     for jaxpr in inner if eqn.effects else ():
         for each in equations(jaxpr):
             _check_effects(each)
+
+
+def _check_arrays(jaxpr: Jaxpr) -> None:
+    for var in (*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)):
+        if not isinstance(var.aval, ShapedArray):
+            raise Unfusable(f"its step has a value of type {var.aval.str_short()}, which is not an array")
+    for eqn in jaxpr.eqns:
+        for inner in core.jaxprs_in_params(eqn.params):
+            _check_arrays(cast(Jaxpr, inner))
 
 
 def _check(eqn: Equation, blamed: Equation) -> None:

@@ -402,6 +402,19 @@ def test_limits(step, width, length, gpu, reason):
         jax.eval_shape(run, jax.ShapeDtypeStruct((1, width), "f"))
 
 
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_a_step_with_a_token_is_left_to_lax_scan(rng, is_carried):
+    def run(scan, h):
+        step = lambda carry, _: ((jnp.tanh(carry[0]), lax.after_all(carry[1])), None)
+        own_token = lambda h, _: (jax.jit(lambda h: lax.optimization_barrier((h, lax.create_token()))[0])(h), None)
+        return scan(step, (h, lax.create_token()), length=T)[0][0] if is_carried else scan(own_token, h, length=T)[0]
+
+    h = rng.normal(size=(B, H)).astype("f")
+    assert_close(jax.jit(partial(run, jc.scan))(h), jax.jit(partial(run, lax.scan))(h), 0)
+    with pytest.raises(NotImplementedError, match="is not an array"):
+        jax.eval_shape(partial(run, fused), h)
+
+
 def test_keys_of_another_generator_are_refused():
     step = lambda h, key: (jnp.tanh(h + jax.random.normal(key, (B, H))), None)
     with pytest.raises(NotImplementedError, match="use threefry keys"):
