@@ -92,7 +92,7 @@ __device__ void MultiplySwizzled(float (&sums)[kDown][kSums], const GatherParams
     });
   };
   // One product runs while the next one's fragments are gathered. Written out twice, they have registers of their own.
-  hopper::PinSums(sums);
+  hopper::FenceSums(sums);
 #pragma unroll 1
   for (int term = 0; term < p.terms; term += 2 * kTerms) {
     add(term);
@@ -100,7 +100,7 @@ __device__ void MultiplySwizzled(float (&sums)[kDown][kSums], const GatherParams
     add(term + kTerms);
   }
   hopper::AwaitProducts();
-  hopper::PinSums(sums);
+  hopper::FenceSums(sums);
 }
 
 // Empties the sums into the result's patch.

@@ -11,6 +11,7 @@
 // from other states. Tracing those back from the middle gives each state's share: its posterior at that frame.
 #pragma once
 
+#include "_cuda/kernels/path_sums.cuh"
 #include "_cuda/kernels/softmax.cuh"
 #include "_cuda/kernels/wavefront.cuh"
 

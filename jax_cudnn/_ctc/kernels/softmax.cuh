@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kWarps * 32) Gradient(Batch batch, GradientArg
     Logits out;
 #pragma unroll
     for (int k = 0; k < kSize; ++k) {
-      const float chance = normalizer.Chance(loaded[i].at[k]);
+      const float chance = normalizer.Prob(loaded[i].at[k]);
       out.at[k] = cotangent * (chance - share.at[k] * (1 / kUnit));
     }
     gradient[i * 32 + lane] = out;

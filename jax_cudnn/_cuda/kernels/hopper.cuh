@@ -151,9 +151,9 @@ __device__ void StartProduct(float (&sums)[kSums], uint32_t left, uint32_t right
   Wgmma<T, false>(sums, Describe(left), {}, Describe(right));
 }
 
-// Keeps the compiler from moving work on the sums past this point.
+// Keeps the compiler from moving work on the sums past this point. It emits no instruction.
 template <int kBands, int kSums>
-__device__ void PinSums(float (&sums)[kBands][kSums]) {
+__device__ void FenceSums(float (&sums)[kBands][kSums]) {
 #pragma unroll
   for (int i = 0; i < kBands * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
 }
@@ -171,9 +171,9 @@ __device__ inline void AwaitProducts() { asm volatile("wgmma.wait_group.sync.ali
 // Runs the products that `start` starts, which add to `sums`.
 template <int kBands, int kSums>
 __device__ void Multiply(float (&sums)[kBands][kSums], auto start) {
-  PinSums(sums);
+  FenceSums(sums);
   StartProducts<0>(start);
-  PinSums(sums);
+  FenceSums(sums);
 }
 
 }  // namespace jax_cudnn::hopper

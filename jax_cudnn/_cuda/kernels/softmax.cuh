@@ -21,7 +21,7 @@ struct alignas(8) Normalizer {
   float peak, log_sum;
 
   __device__ float LogProb(float logit) const { return logit - peak - log_sum; }
-  __device__ float Chance(float logit) const { return FastExp2(LogProb(logit) * kLog2e); }
+  __device__ float Prob(float logit) const { return FastExp2(LogProb(logit) * kLog2e); }
 };
 
 // The sum of exp(logit - peak). The peak starts at the lowest finite number, so that -inf never meets -inf.

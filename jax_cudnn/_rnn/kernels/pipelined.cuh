@@ -149,7 +149,7 @@ struct Pipelined {
         if (threadIdx.x % 32 == 0) ring.empty[slot].Arrive();
       };
       int before = -1;  // The stage that the products of the line before still read.
-      hopper::PinSums(sums);
+      hopper::FenceSums(sums);
 #pragma unroll 1
       for (int line = first_line; line < first_line + lines; ++line, ring.Advance()) {
         ring.AwaitFull();
@@ -163,7 +163,7 @@ struct Pipelined {
         before = ring.slot;
       }
       hopper::AwaitProducts();
-      hopper::PinSums(sums);
+      hopper::FenceSums(sums);
       release(before);
     };
     auto sum_of = [&](int half, int m, int sum) { return sums[0][(sum * kUnits / 8 + m / 2) * 4 + half * 2 + m % 2]; };

@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
     for (int k = 0; k < kSize; ++k) {
       const int token = pack * kSize + k;
       const float taken = token == batch.blank ? share.blank : token == label ? share.label : 0;
-      result.at[k] = cotangent * (passing * normalizer.Chance(loaded[i].at[k]) - taken);
+      result.at[k] = cotangent * (passing * normalizer.Prob(loaded[i].at[k]) - taken);
     }
     out[pack] = result;
   }

@@ -5,6 +5,7 @@
 //                     for each tile (Activate -> a product -> Gradient -> two products -> FeatureGradients)
 #pragma once
 
+#include "_cuda/kernels/path_sums.cuh"
 #include "_cuda/kernels/softmax.cuh"
 #include "_cuda/kernels/wavefront.cuh"
 
