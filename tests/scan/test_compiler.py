@@ -405,8 +405,8 @@ def test_limits(step, width, length, gpu, reason):
 @pytest.mark.parametrize("is_carried", [False, True])
 def test_a_step_with_a_token_is_left_to_lax_scan(rng, is_carried):
     def run(scan, h):
-        step = lambda carry, _: ((jnp.tanh(carry[0]), lax.after_all(carry[1])), None)
-        own_token = lambda h, _: (jax.jit(lambda h: lax.optimization_barrier((h, lax.create_token()))[0])(h), None)
+        step = lambda carry, _: ((jnp.tanh(carry[0]), carry[1]), None)
+        own_token = lambda h, _: (jax.jit(lambda h: (jnp.tanh(h), lax.create_token()))(h)[0], None)
         return scan(step, (h, lax.create_token()), length=T)[0][0] if is_carried else scan(own_token, h, length=T)[0]
 
     h = rng.normal(size=(B, H)).astype("f")
