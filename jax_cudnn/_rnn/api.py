@@ -3,12 +3,11 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
@@ -39,7 +38,7 @@ def lstm(
     key: Array | None = None,
     cell_clip: float | None = None,
     time_major: bool = False,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """Runs a stack of LSTM layers over a batch of sequences.
@@ -78,8 +77,23 @@ def lstm(
         raise TypeError(f"lstm: state is a {type(state).__name__} that is no pair; expected (h, c) or None")
     if cell_clip is not None and not (cell_clip := checks.static_float("lstm", "cell_clip", cell_clip)) > 0:
         raise ValueError(f"lstm: cell_clip is {cell_clip}; expected a positive number or None")
-    options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h, c) = _run(LSTM, x, weights, state or (None, None), *options, cell_clip)
+    y, (h, c) = _run(
+        LSTM,
+        x,
+        weights,
+        state or (None, None),
+        lengths=lengths,
+        mask=mask,
+        bidirectional=bidirectional,
+        reverse=reverse,
+        resets=resets,
+        dropout=dropout,
+        key=key,
+        time_major=time_major,
+        precision=precision,
+        implementation=implementation,
+        cell_clip=cell_clip,
+    )
     return y, (h, c)
 
 
@@ -96,7 +110,7 @@ def gru(
     dropout: float = 0.0,
     key: Array | None = None,
     time_major: bool = False,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """Runs a stack of GRU layers, as cuDNN and PyTorch define them.
@@ -104,8 +118,22 @@ def gru(
     With the sigmoid gates r and z, each step computes ``n = tanh(W_n x + b_in + r * (R_n h + b_hn))`` and
     ``h = (1 - z) * n + z * h``. Arguments and results are ``lstm``'s, but the state is ``h`` alone.
     """
-    options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h,) = _run(GRU, x, weights, (state,), *options)
+    y, (h,) = _run(
+        GRU,
+        x,
+        weights,
+        (state,),
+        lengths=lengths,
+        mask=mask,
+        bidirectional=bidirectional,
+        reverse=reverse,
+        resets=resets,
+        dropout=dropout,
+        key=key,
+        time_major=time_major,
+        precision=precision,
+        implementation=implementation,
+    )
     return y, h
 
 
@@ -123,7 +151,7 @@ def rnn(
     dropout: float = 0.0,
     key: Array | None = None,
     time_major: bool = False,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """Runs a stack of plain recurrent layers: ``h = activation(w_ih x + b_ih + w_hh h + b_hh)``.
@@ -133,21 +161,36 @@ def rnn(
     """
     if not isinstance(activation, str) or activation not in BY_ACTIVATION:
         raise ValueError(f"rnn: activation is {activation!r}; expected 'tanh' or 'relu'")
-    options = lengths, mask, bidirectional, reverse, resets, dropout, key, time_major, precision, implementation
-    y, (h,) = _run(BY_ACTIVATION[activation], x, weights, (state,), *options)
+    y, (h,) = _run(
+        BY_ACTIVATION[activation],
+        x,
+        weights,
+        (state,),
+        lengths=lengths,
+        mask=mask,
+        bidirectional=bidirectional,
+        reverse=reverse,
+        resets=resets,
+        dropout=dropout,
+        key=key,
+        time_major=time_major,
+        precision=precision,
+        implementation=implementation,
+    )
     return y, h
 
 
 def _run(
     cell: Cell,
-    x: Any,
+    inputs: object,
     weights: object,
-    state: Sequence[Any],
-    lengths: Any,
-    mask: Any,
+    state: Sequence[object],
+    *,
+    lengths: object,
+    mask: object,
     bidirectional: bool,
     reverse: bool,
-    resets: Any,
+    resets: object,
     dropout: float,
     key: Array | None,
     time_major: bool,
@@ -155,29 +198,30 @@ def _run(
     implementation: str | None,
     cell_clip: float | None = None,
 ) -> tuple[Array, State]:
+    """Checks the arguments, and hands the call to its operation."""
     op = cell.operation
     time_major = checks.static_bool(op, "time_major", time_major)
     axes = "T, *batch" if time_major else "*batch, T"
-    x = checks.floats(op, "x", x)
+    x = checks.floats(op, "x", inputs)
     if x.ndim < 2:
         raise ValueError(f"{op}: x has shape {x.shape}; expected at least 2 axes, [{axes}, I]")
     batch, steps = (x.shape[1:-1], x.shape[0]) if time_major else (x.shape[:-2], x.shape[-2])
     reverses = _check_directions(op, bidirectional, reverse)
-    weights, hidden, projection = check_weights(op, weights, x.shape[-1], len(reverses))
+    stack, hidden, projection = check_weights(op, weights, x.shape[-1], len(reverses))
     sizes = {"h": projection or hidden, "c": hidden}
-    state = [_check_state(op, name, unpack(s), (len(weights), *batch, sizes[name])) for name, s in zip(sizes, state)]
+    first = [_check_state(op, name, unpack(s), (len(stack), *batch, sizes[name])) for name, s in zip(sizes, state)]
     lengths = _check_lengths(op, lengths, batch, steps)
     mask = _check_flags(op, "mask", mask, x.shape[:-1], axes)
     resets = _check_flags(op, "resets", resets, x.shape[:-1], axes)
     key = unpack(key)
     dropout = _check_dropout(op, dropout, key)
-    dtype = numerics.promote(x, *jax.tree.leaves(weights))
+    dtype = numerics.promote(x, *jax.tree.leaves(stack))
     problem = Problem(
         cell=cell,
         batch=math.prod(batch),
         steps=steps,
         hidden=hidden,
-        widest_input=max(w.w_ih.shape[1] for w in weights),
+        widest_input=max(w.w_ih.shape[1] for w in stack),
         projection=projection,
         reverses=reverses,
         ragged=lengths is not None or mask is not None,
@@ -188,9 +232,9 @@ def _run(
         dtype=dtype,
         precision=checks.precision(op, precision),
         allow_clusters=os.environ.get("JAX_CUDNN_CLUSTERS") != "0",
-        has_own_state_type=any(s is not None and s.dtype != dtype for s in state),
+        has_own_state_type=any(s is not None and s.dtype != dtype for s in first),
     )
-    arrays = x, weights, state, lengths, mask, resets, key if dropout else None
+    arrays = x, stack, first, lengths, mask, resets, key if dropout else None
     return _OPERATIONS[op](problem, *arrays, implementation=implementation)
 
 
@@ -203,46 +247,47 @@ def _check_directions(op: str, bidirectional: bool, reverse: bool) -> tuple[bool
     return (False, True)
 
 
-def _check_state(op: str, name: str, value: object, shape: tuple[int, ...]) -> Any:
+def _check_state(op: str, name: str, value: object, shape: tuple[int, ...]) -> Array | np.ndarray | None:
     if value is None:
         return None
     if isinstance(value, tuple) and BY_OPERATION[op].states == 1:
         raise TypeError(f"{op}: state is a tuple; expected the array h, as only an LSTM's state is a pair")
-    value = checks.floats(op, f"state {name}", value)
-    checks.shape(op, f"state {name}", value, shape, "[layers*D, *batch, size]")
-    return value
+    array = checks.floats(op, f"state {name}", value)
+    checks.shape(op, f"state {name}", array, shape, "[layers*D, *batch, size]")
+    return array
 
 
-def _check_lengths(op: str, value: object, batch: tuple[int, ...], steps: int) -> Any:
+def _check_lengths(op: str, value: object, batch: tuple[int, ...], steps: int) -> Array | np.ndarray | None:
     if value is None:
         return None
-    value = checks.integers(op, "lengths", value)
-    checks.shape(op, "lengths", value, batch, "[*batch]")
-    if (known := checks.concrete(value)) is not None and not jax.export.is_symbolic_dim(steps):
+    array = checks.integers(op, "lengths", value)
+    checks.shape(op, "lengths", array, batch, "[*batch]")
+    if (known := checks.concrete(array)) is not None and not jax.export.is_symbolic_dim(steps):
         for row in np.argwhere((known < 0) | (known > steps))[:1].tolist():
             raise ValueError(f"{op}: lengths{row or ''} is {known[*row]}; expected a length in 0..{steps}")
-    return value
+    return array
 
 
-def _check_flags(op: str, name: str, value: object, shape: tuple[int, ...], axes: str) -> Any:
+def _check_flags(op: str, name: str, value: object, shape: tuple[int, ...], axes: str) -> Array | np.ndarray | None:
     """Returns booleans, made before `jit` can narrow a 64-bit number to zero."""
     if value is None:
         return None
-    value = checks.array(op, name, value)
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating)):
-        raise TypeError(f"{op}: {name} has dtype {value.dtype}; expected booleans, integers or floats")
-    checks.shape(op, name, value, shape, f"[{axes}]")
-    return value.astype(bool)
+    array = checks.array(op, name, value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating)):
+        raise TypeError(f"{op}: {name} has dtype {array.dtype}; expected booleans, integers or floats")
+    checks.shape(op, name, array, shape, f"[{axes}]")
+    return array.astype(bool)
 
 
-def _check_dropout(op: str, dropout: float, key: Any) -> float:
+def _check_dropout(op: str, dropout: float, key: Array | None) -> float:
     if not 0 <= (dropout := checks.static_float(op, "dropout", dropout)) < 1:
         raise ValueError(f"{op}: dropout is {dropout}; expected a share in [0, 1)")
-    if dropout and key is None:
+    if not dropout:
+        return dropout
+    if key is None:
         raise ValueError(f"{op}: dropout is {dropout} but key is None; expected a key such as jax.random.key(0)")
-    if dropout:
-        is_typed = hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0
-        is_raw = hasattr(key, "dtype") and key.dtype == jnp.uint32 and key.ndim == 1
-        if not (is_typed or is_raw):
-            raise TypeError(f"{op}: key is {key!r}; expected one key such as jax.random.key(0)")
+    is_typed = hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0
+    is_raw = hasattr(key, "dtype") and key.dtype == jnp.uint32 and key.ndim == 1
+    if not (is_typed or is_raw):
+        raise TypeError(f"{op}: key is {key!r}; expected one key such as jax.random.key(0)")
     return dropout

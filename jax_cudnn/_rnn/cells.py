@@ -21,8 +21,9 @@ class Cell:
       gates: How many blocks of H rows its matrices have.
       states: 1 for h alone, or 2 for h and c.
       splits_last_gate: Whether `step` takes that gate in two parts, x's and then h's.
+      may_project: Whether its weights may have `w_hr`.
       step: Gives the next state from the gates before their activations, the state, and `cell_clip`.
-      in_kernels: Its number in `Cell`, in kernels/sweep.cuh.
+      in_kernels: Its name in the enum `Cell`, in kernels/sweep.cuh.
       in_cudnn: Its `cudnnRNNMode_t`.
       reserve: How many values cuDNN saves for each unit and step.
     """
@@ -31,8 +32,9 @@ class Cell:
     gates: int
     states: int = 1
     splits_last_gate: bool = False
+    may_project: bool = False
     step: Step = dataclasses.field(repr=False)
-    in_kernels: int
+    in_kernels: str
     in_cudnn: int
     reserve: int = 1
 
@@ -64,10 +66,12 @@ def _plain(activation: Callable[[Array], Array], gates: Sequence[Array], *_: obj
     return (activation(gates[0]),)
 
 
-LSTM = Cell(operation="lstm", gates=4, states=2, step=_lstm, in_kernels=0, in_cudnn=2, reserve=5)
-GRU = Cell(operation="gru", gates=3, splits_last_gate=True, step=_gru, in_kernels=1, in_cudnn=3, reserve=6)
+LSTM = Cell(
+    operation="lstm", gates=4, states=2, may_project=True, step=_lstm, in_kernels="kLstm", in_cudnn=2, reserve=5
+)
+GRU = Cell(operation="gru", gates=3, splits_last_gate=True, step=_gru, in_kernels="kGru", in_cudnn=3, reserve=6)
 BY_ACTIVATION = {
-    "tanh": Cell(operation="rnn", gates=1, step=partial(_plain, jnp.tanh), in_kernels=2, in_cudnn=1),
-    "relu": Cell(operation="rnn", gates=1, step=partial(_plain, relu), in_kernels=3, in_cudnn=0),
+    "tanh": Cell(operation="rnn", gates=1, step=partial(_plain, jnp.tanh), in_kernels="kTanh", in_cudnn=1),
+    "relu": Cell(operation="rnn", gates=1, step=partial(_plain, relu), in_kernels="kRelu", in_cudnn=0),
 }
 BY_OPERATION = {cell.operation: cell for cell in (LSTM, GRU, BY_ACTIVATION["tanh"])}

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._rnn import narrow, pipelined, stepwise, teams, tiled
-from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, Written
 
 
 class Plan(Protocol):
@@ -18,8 +18,8 @@ class Plan(Protocol):
     @property
     def microseconds(self) -> float: ...
 
-    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
-        """Puts each result in place of its `Output`."""
+    def launch(self, arrays: Arrays, origins: Origins) -> Written:
+        """Puts the sweep into the program that is being traced."""
 
 
 KINDS: dict[str, Callable[[Sweep, cuda.Gpu], Iterable[Plan]]] = {

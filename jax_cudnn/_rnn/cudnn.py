@@ -6,8 +6,9 @@ backward call that gets other rows, or the same in another order, runs the forwa
 """
 
 import dataclasses
+from collections import OrderedDict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +19,22 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
-from jax_cudnn._core.types import Shaped
+from jax_cudnn._core.types import Shaped, Tree
 from jax_cudnn._rnn import algorithms, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State, clamp
-from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.problem import Problem, Weights
 
 MAX_STEPS = 65_535
 _ALIGNMENT, _SPARE_BYTES = 256, 1024  # Of a row's saved bytes.
-_Sequence = tuple[Array, State]  # x or y, with the state before or after it.
+_WithState = tuple[Array, State]  # x or y, with the state before or after it.
+
+
+class _Sequence(NamedTuple):
+    """The same as cuDNN takes it: `Sequence`, in cpp/cudnn/rnn.cc."""
+
+    values: Array
+    h: Array
+    c: Array
 
 
 class _Residuals(NamedTuple):
@@ -48,17 +56,17 @@ def _declines(problem: Problem) -> str | None:
     return None
 
 
-def _to_cudnn(problem: Problem, dtype: np.dtype, pair: _Sequence, lengths: Array) -> list[Array]:
-    """A `[G, B, T, N]` sequence and its state, as the three arrays that cuDNN takes."""
+def _to_cudnn(problem: Problem, dtype: np.dtype, pair: _WithState, lengths: Array) -> _Sequence:
+    """Takes a `[G, B, T, N]` sequence and its state."""
     sequence, state = pair
-    arrays = [a.astype(dtype).swapaxes(1, 2) for a in (_masked(problem, sequence, lengths), *state)]
-    return [*arrays, jnp.zeros(0, dtype)][:3]
+    values, h, *c = (a.astype(dtype).swapaxes(1, 2) for a in (_masked(problem, sequence, lengths), *state))
+    return _Sequence(values, h, *c or [jnp.zeros(0, dtype)])
 
 
-def _from_cudnn(problem: Problem, sequence: Array, h: Array, c: Array, lengths: Array) -> tuple[Array, State]:
-    sequence, *state = (a.swapaxes(1, 2) for a in (sequence, h, c)[: 1 + problem.cell.states])
+def _from_cudnn(problem: Problem, sequence: _Sequence, lengths: Array) -> _WithState:
+    values, *state = (a.swapaxes(1, 2) for a in sequence[: 1 + problem.cell.states])
     wide = numerics.accumulator(problem.dtype)
-    return _masked(problem, sequence, lengths).astype(problem.dtype), tuple(s.astype(wide) for s in state)
+    return _masked(problem, values, lengths).astype(problem.dtype), tuple(s.astype(wide) for s in state)
 
 
 def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
@@ -66,23 +74,36 @@ def _masked(problem: Problem, sequence: Array, lengths: Array) -> Array:
     return jnp.where(real, sequence, 0) if problem.ragged else sequence
 
 
-def _call(target: str, problem: Problem, results: list[Any], lengths: Array, *arrays: Array, **options: Any) -> Any:
-    call = jax.ffi.ffi_call(target, [ShapeDtypeStruct(r.shape, r.dtype) for r in results], **options)
-    return call(
-        jnp.maximum(lengths, 1),  # cuDNN gets empty rows wrong; their one step is masked away.
-        *arrays,
+def _call(target: str, problem: Problem, results: dict[str, Tree], **operands: Tree) -> dict[str, Tree]:
+    """Operands and results are the fields of the handler's two structs, in their order.
+
+    A result that has the name of an operand takes over its memory.
+    """
+    lengths = operands["lengths"]
+    operands["lengths"] = jnp.maximum(lengths, 1)  # cuDNN gets empty rows wrong; their one step is masked away.
+    shapes, structure = jax.tree.flatten(OrderedDict(results))
+    number = lambda fields, name: len(jax.tree.leaves(list(fields.values())[: list(fields).index(name)]))
+    call = jax.ffi.ffi_call(
+        target,
+        [ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes],
+        input_output_aliases={number(operands, name): number(results, name) for name in results if name in operands},
+    )
+    arrays = call(
+        *jax.tree.leaves(OrderedDict(operands)),
         mode=np.int32(problem.cell.in_cudnn),
         algorithm=np.int32(algorithms.best(problem, lengths.shape[1]).number),
         ragged=problem.ragged,
         tf32=problem.dtype.itemsize == 2 or numerics.allows_tf32(problem.precision),
         clip=np.float64(problem.cell_clip or 0),
     )
+    return jax.tree.unflatten(structure, arrays)
 
 
-def _primals(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array) -> list[Array]:
+def _primals(problem: Problem, weights: Weights, inputs: _WithState, lengths: Array) -> tuple[Weights, _Sequence]:
+    """Both in the algorithm's dtype. An absent array is an empty one."""
     dtype = algorithms.best(problem, lengths.shape[1]).dtype
-    converted = [jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights]
-    return [*converted, *_to_cudnn(problem, dtype, inputs, lengths)]
+    converted = Weights(*(jnp.zeros(0, dtype) if w is None else w.astype(dtype) for w in weights))
+    return converted, _to_cudnn(problem, dtype, inputs, lengths)
 
 
 def _saved_bytes(problem: Problem) -> int:
@@ -99,42 +120,54 @@ def _places(lengths: Array) -> Array:
     return jnp.stack([rows, jnp.full_like(rows, lengths.shape[1])], -1)
 
 
-def _shapes(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Shaped) -> tuple[Any, _Residuals]:
+def _shapes(
+    problem: Problem, weights: Weights, inputs: _WithState, lengths: Shaped
+) -> tuple[tuple[Shaped, State], _Residuals]:
     x, state = inputs
     y = ShapeDtypeStruct((*x.shape[:-1], state[0].shape[-2] * state[0].shape[-1]), x.dtype)
     saved = ShapeDtypeStruct((*lengths.shape, _saved_bytes(problem)), jnp.uint8)
     return (y, state), _Residuals(saved, ShapeDtypeStruct((*lengths.shape, 2), jnp.int32))
 
 
-def _forward(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array, save: bool) -> tuple[Any, Any]:
-    *_, x, h, c = primals = _primals(problem, weights, inputs, lengths)
+def _forward(
+    problem: Problem, weights: Weights, inputs: _WithState, lengths: Array, save: bool
+) -> tuple[_WithState, _Residuals]:
+    own_weights, x = _primals(problem, weights, inputs, lengths)
     (y, _), residuals = _shapes(problem, weights, inputs, lengths)
-    y = ShapeDtypeStruct((*x.shape[:-1], y.shape[-1]), x.dtype)
-    results = [y, h, c, residuals.saved if save else ShapeDtypeStruct((0,), jnp.uint8)]
-    y, h, c, saved = _call("jax_cudnn_rnn_forward", problem, results, lengths, *primals)
-    return _from_cudnn(problem, y, h, c, lengths), _Residuals(saved, _places(lengths))
+    results = {
+        "y": (ShapeDtypeStruct((*x.values.shape[:-1], y.shape[-1]), x.values.dtype), x.h, x.c),
+        "saved": residuals.saved if save else ShapeDtypeStruct((0,), jnp.uint8),
+    }
+    out = _call("jax_cudnn_rnn_forward", problem, results, lengths=lengths, weights=own_weights, x=x)
+    return _from_cudnn(problem, _Sequence(*out["y"]), lengths), _Residuals(out["saved"], _places(lengths))
 
 
 def _backward(
-    problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array, residuals: Any, cotangents: _Sequence
-) -> tuple[CellWeights, _Sequence]:
-    primals = _primals(problem, weights, inputs, lengths)
-    given = _to_cudnn(problem, primals[0].dtype, cotangents, lengths)
-    is_saved = (residuals.places == _places(lengths)).all().astype(jnp.int32)
-    operands = lengths, residuals.saved, is_saved, *primals, *given
-    saved_in_place = {1: 0}  # cuDNN writes to its reserve space, so that operand is a result too.
-    _, *d_weights, dx, dh, dc = _call(
+    problem: Problem,
+    weights: Weights,
+    inputs: _WithState,
+    lengths: Array,
+    residuals: _Residuals,
+    cotangents: _WithState,
+) -> tuple[Weights, _WithState]:
+    own_weights, x = _primals(problem, weights, inputs, lengths)
+    dy = _to_cudnn(problem, x.values.dtype, cotangents, lengths)
+    out = _call(
         "jax_cudnn_rnn_backward",
         problem,
-        [residuals.saved, *primals],
-        *operands,
-        input_output_aliases=saved_in_place,
+        {"saved": residuals.saved, "d_weights": own_weights, "dx": x},  # cuDNN writes to its reserve space.
+        lengths=lengths,
+        saved=residuals.saved,
+        is_saved=jnp.all(residuals.places == _places(lengths)).astype(jnp.int32),
+        weights=own_weights,
+        x=x,
+        dy=dy,
     )
-    d_weights = [None if w is None else d.astype(w.dtype) for w, d in zip(weights, d_weights)]
-    return CellWeights(*d_weights), _from_cudnn(problem, dx, dh, dc, lengths)
+    d_weights = out["d_weights"]._replace(w_hr=None) if weights.w_hr is None else out["d_weights"]
+    return jax.tree.map(lambda d: d.astype(problem.dtype), d_weights), _from_cudnn(problem, out["dx"], lengths)
 
 
-def _reference(problem: Problem, weights: CellWeights, inputs: _Sequence, lengths: Array) -> _Sequence:
+def _reference(problem: Problem, weights: Weights, inputs: _WithState, lengths: Array) -> _WithState:
     return xla.layer(problem, weights, *inputs, lengths, None)
 
 
@@ -149,11 +182,11 @@ _native = partial(
 _LAYERS = {name: _native(f"{name}_cudnn") for name in BY_OPERATION}
 
 
-def _call_layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
+def _call_layer(problem: Problem, weights: Weights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
     return _LAYERS[problem.cell.operation](problem, weights, (x, state), lengths)
 
 
-def _clipped(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
+def _clipped(problem: Problem, weights: Weights, x: Array, state: State, lengths: Array) -> tuple[Array, State]:
     """A forward pass. cuDNN clamps the c that enters a step rather than the one that leaves, so it starts one late."""
     first, state = xla.layer(problem, weights, x[:, :1], state, jnp.minimum(lengths, 1), None)
     later = jnp.pad(x, [(0, 0), (0, 1), (0, 0)])[:, 1:], state, jnp.maximum(lengths - 1, 0)
@@ -168,7 +201,7 @@ def _mirror(row: Array, length: Array) -> Array:
     return jnp.roll(row[::-1], length, 0)
 
 
-def _layer(problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: None) -> _Sequence:
+def _layer(problem: Problem, weights: Weights, x: Array, state: State, lengths: Array, clear: None) -> _WithState:
     if problem.cell_clip is None and problem.reverses != (True,):
         return _call_layer(problem, weights, x, state, lengths)
 

@@ -4,23 +4,25 @@ The products for all steps at once stay in XLA. With a projection, the kernels w
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core.differentiable import Differentiable
 from jax_cudnn._core.dispatch import Implementation
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._rnn import choice, gradients, projection, rule, xla
 from jax_cudnn._rnn.cells import BY_OPERATION, State
-from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.sweep import ALIGNMENT, MAX_ROWS, MAX_STEPS, MAX_STEPS_IN_ALL, Arrays, Origins, Sweep
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.problem import Problem, Weights
+from jax_cudnn._rnn.sweep import ALIGNMENT, MAX_ROWS, MAX_STEPS, MAX_STEPS_IN_ALL, Arrays, Origins, Sweep, Written
 
 _SMALL_MATRIX = 128  # With no more rows or columns, a product mostly waits for memory.
 _Indices = tuple[Array, Array | None]  # The lengths, and where the state is cleared.
 _Outputs = tuple[Array, State]
+_Array = TypeVar("_Array", bound=Shaped)
 
 
 class Inputs(NamedTuple):
@@ -33,6 +35,13 @@ class Inputs(NamedTuple):
     offsets: tuple[Array, ...]
 
 
+class _Residuals(NamedTuple, Generic[_Array]):
+    """Each step's `Derivatives`, in kernels/cells.cuh. Inference saves none, and a plain RNN no carries."""
+
+    slopes: _Array | None
+    carries: _Array | None
+
+
 def _declines(problem: Problem) -> str | None:
     return cuda.why_too_large({"steps": (problem.steps, MAX_STEPS), "rows": (problem.batch, MAX_ROWS)})
 
@@ -42,7 +51,7 @@ def _takes(problem: Problem, groups: int, rows: int) -> bool:
 
 
 def _layer(
-    problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: Array | None
+    problem: Problem, weights: Weights, x: Array, state: State, lengths: Array, clear: Array | None
 ) -> tuple[Array, State]:
     aligned, state = _aligned(problem, weights, state)
     if problem.is_tf32 and x.shape[-1] % 4 and min(x.shape[-1], aligned.b_ih.size) > _SMALL_MATRIX:
@@ -58,30 +67,30 @@ def _layer(
     return y.reshape(*x.shape[:2], -1), state
 
 
-def _aligned(problem: Problem, weights: CellWeights, state: State) -> tuple[Any, State]:
+def _aligned(problem: Problem, weights: Weights, state: State) -> tuple[Weights, State]:
     """Pads H with units that no other reads."""
     if not (extra := -problem.hidden % ALIGNMENT):
         return weights, state
 
-    def more_rows(w: Any) -> Array:
+    def more_rows(w: Array) -> Array:
         # Copies of a unit stay finite where it does. Zeros would make NaN of an infinite input, and it would spread.
         by_gate = w.reshape(len(w), -1, problem.hidden, *w.shape[2:])
         padded = jnp.concatenate([by_gate, *[lax.stop_gradient(by_gate[:, :, -1:])] * extra], 2)
         return padded.reshape(len(w), -1, *w.shape[2:])
 
     more_columns = partial(cuda.pad, sizes={-1: problem.hidden + extra})
-    padded = CellWeights(*map(more_rows, weights[:4]))
+    padded = jax.tree.map(more_rows, weights._replace(w_hr=None))
     if weights.w_hr is None:
         return padded._replace(w_hh=more_columns(padded.w_hh)), tuple(map(more_columns, state))
     return padded._replace(w_hr=more_columns(weights.w_hr)), (state[0], more_columns(state[1]))
 
 
-def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices) -> tuple[Array, State]:
+def _reference(problem: Problem, weights: Weights, inputs: Inputs, indices: _Indices) -> tuple[Array, State]:
     """Its state has h once more, as the next step's product takes it."""
     shares = jnp.einsum("bti,dni->btdn", inputs.x, weights.w_ih, precision=problem.precision) + inputs.offsets[0]
     multiply = partial(xla.product, problem)
 
-    def advance(w: Any, given: list[Array], state: State) -> State:
+    def advance(w: Weights, given: list[Array], state: State) -> State:
         from_x, *offset = (array.astype(state[0].dtype) for array in given)
         from_h = sum(offset, multiply(state[-1], w.w_hh) + w.b_hh[None])
         new = xla.step(problem, from_x + w.b_ih[None], from_h, state[:-1])
@@ -92,82 +101,100 @@ def _reference(problem: Problem, weights: CellWeights, inputs: Inputs, indices: 
     return y.reshape(*shares.shape[:3], -1), state[:-1]
 
 
-def _shapes(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices) -> tuple[Any, Any]:
-    """The residuals are each step's `Derivatives`, in kernels/cells.cuh."""
-    last, dtype = inputs.state[-1], problem.dtype
-    y = ShapeDtypeStruct((*inputs.offsets[0].shape[:-1], last.shape[-1]), dtype)
+def _shapes(
+    problem: Problem, weights: Weights, inputs: Inputs, indices: _Indices
+) -> tuple[tuple[Shaped, State], _Residuals[Shaped]]:
+    shares, unprojected, dtype = inputs.offsets[0], inputs.state[-1], problem.dtype
+    y = ShapeDtypeStruct((*shares.shape[:-1], unprojected.shape[-1]), dtype)
     carries = ShapeDtypeStruct((*y.shape[:-1], 2, y.shape[-1]), jnp.float16 if dtype.itemsize == 2 else dtype)
-    return (y, (last,) * len(inputs.state)), (inputs.offsets[0], carries if problem.cell.is_gated else None)
+    return (y, (unprojected,) * len(inputs.state)), _Residuals(shares, carries if problem.cell.is_gated else None)
 
 
-def _run(sweep: Sweep, weights: CellWeights, x: Array, indices: _Indices, state: State, **sequences: Any) -> Arrays:
-    (lengths, clear), (h, c, *_) = indices, (*state, None)
+def _run(
+    sweep: Sweep,
+    origins: Origins,
+    indices: _Indices,
+    state: State,
+    *,
+    input: Array,
+    output: cuda.Output,
+    h_share: cuda.Output | None = None,
+    slopes: Array | cuda.Output | None,
+    carries: Array | cuda.Output | None,
+) -> Written:
+    (lengths, clear), weights = indices, origins.weights
+    h, c = state if len(state) == 2 else (state[0], None)
     arrays = Arrays(
         lengths=lengths if sweep.problem.ragged else None,
         clear=None if clear is None else clear.astype(jnp.int32),
         w_hh=projection.folded(sweep.problem, weights),
         b_ih=None if sweep.backward else weights.b_ih,
         b_hh=None if sweep.backward else weights.b_hh,
-        **sequences,
+        input=input,
+        output=output,
+        h_share=h_share,
+        slopes=slopes,
+        carries=carries,
         h0=h,
         c0=c,
         h1=cuda.Output.like(h),
         c1=None if c is None else cuda.Output.like(c),
     )
-    return choice.best(sweep).launch(arrays, Origins(x, weights))
+    return choice.best(sweep).launch(arrays, origins)
 
 
-def _forward(problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices, save: bool) -> tuple[Any, Any]:
-    (groups, batch, _, features), (x, state, _) = inputs.x.shape, inputs
-    (y, _), (slopes, carries) = _shapes(problem, weights, inputs, indices)
-    shares = jnp.einsum("gbti,gdni->gbtdn", x, weights.w_ih, precision=problem.precision)
+def _forward(
+    problem: Problem, weights: Weights, inputs: Inputs, indices: _Indices, save: bool
+) -> tuple[_Outputs, _Residuals[Array]]:
+    groups, batch, _, features = inputs.x.shape
+    (y, _), saved = _shapes(problem, weights, inputs, indices)
+    shares = jnp.einsum("gbti,gdni->gbtdn", inputs.x, weights.w_ih, precision=problem.precision)
     if weights.w_hr is not None:
-        shares = projection.add_first_h(problem, weights.w_hh, state[0], shares, *indices)
+        shares = projection.add_first_h(problem, weights.w_hh, inputs.state[0], shares, *indices)
     done = _run(
         Sweep(problem, groups, batch, features, backward=False, trains=save),
-        weights,
-        x,
+        Origins(inputs.x, weights),
         indices,
-        projection.unprojected(weights, state),
+        projection.unprojected(weights, inputs.state),
         input=shares,
         output=cuda.Output.like(y),
-        of_h=None,
-        slopes=cuda.Output.like(slopes, over=shares) if save else None,
-        carries=cuda.Output.like(carries) if save and problem.cell.is_gated else None,
+        slopes=cuda.Output.like(shares, over=shares) if save else None,
+        carries=cuda.Output.like(saved.carries) if save and saved.carries is not None else None,
     )
-    return (done.output, (done.h1, done.c1)[: len(state)]), (done.slopes, done.carries)
+    return (done.output, done.state), _Residuals(done.slopes, done.carries)
 
 
 def _backward(
     problem: Problem,
-    weights: CellWeights,
+    weights: Weights,
     inputs: Inputs,
     indices: _Indices,
-    residuals: tuple[Array, Array | None],
+    saved: _Residuals[Array],
     cotangents: _Outputs,
 ) -> tuple[None, Inputs]:
-    (groups, batch, _, features), (dy, d_state), (slopes, carries) = inputs.x.shape, cotangents, residuals
+    (groups, batch, _, features), (dy, d_final), shares = inputs.x.shape, cotangents, inputs.offsets[0]
     done = _run(
         Sweep(problem, groups, batch, features, backward=True),
-        weights,
-        inputs.x,
+        Origins(inputs.x, weights),
         indices,
-        d_state,
+        d_final,
         input=dy,
-        output=cuda.Output.like(slopes, over=slopes),
-        of_h=cuda.Output.like(slopes) if problem.cell.splits_last_gate else None,
-        slopes=slopes,
-        carries=carries,
+        output=cuda.Output.like(shares, over=saved.slopes),
+        h_share=cuda.Output.like(shares) if problem.cell.splits_last_gate else None,
+        slopes=saved.slopes,
+        carries=saved.carries,
     )
     dx = jnp.einsum("gbtdn,gdni->gbti", done.output, weights.w_ih, precision=problem.precision)
-    dh = done.h1 if weights.w_hr is None else projection.first_h_gradient(problem, weights.w_hh, done.output, *indices)
-    return None, Inputs(dx, (dh, done.c1)[: len(d_state)], (done.output, done.of_h)[: len(inputs.offsets)])
+    if weights.w_hr is not None:
+        done = done._replace(h1=projection.first_h_gradient(problem, weights.w_hh, done.output, *indices))
+    return None, Inputs(dx, done.state, tuple(d for d in (done.output, done.h_share) if d is not None))
 
 
 def _weight_gradient(
-    problem: Problem, weights: CellWeights, inputs: Inputs, indices: _Indices, outputs: _Outputs, d_inputs: Inputs
-) -> CellWeights:
-    return gradients.of_weights(problem, weights, inputs.x, inputs.state[0], outputs[0], d_inputs.offsets, *indices)
+    problem: Problem, weights: Weights, inputs: Inputs, indices: _Indices, outputs: _Outputs, d_inputs: Inputs
+) -> Weights:
+    (first_h, *_), (y, _) = inputs.state, outputs
+    return gradients.of_weights(problem, weights, inputs.x, first_h, y, d_inputs.offsets, *indices)
 
 
 _native = partial(

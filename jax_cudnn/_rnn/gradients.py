@@ -1,9 +1,12 @@
-"""The weights' gradients, as large products of the gates' gradients with what entered each step."""
+"""The weights' gradients, as large products of the gates' gradients with what entered each step.
+
+Once every step's h is known, the shares of the gates are linear in the weights. So this file writes those shares, in
+the form whose transpose is quickest, and lets `jax.vjp` transpose them. The shares themselves are never computed.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +15,26 @@ from jax import Array, lax
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
 from jax_cudnn._core.kernel import Kernel, Results
+from jax_cudnn._core.types import Shaped
 from jax_cudnn._rnn import projection
-from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.problem import Problem, Weights
 from jax_cudnn._rnn.sweep import ALIGNMENT, stored_in_order
-from jax_cudnn._rnn.weights import CellWeights
 
 _NARROW = 256  # Up to this width of x and h together, a product mostly waits for memory.
 _NARROW_PAIR = 320  # Of h, with two directions in 16 bits. Each is then multiplied by the other's zeros too.
-_LEAST_GATES, _LEAST_WEIGHTS = 1536, 2**20  # From these on, a TF32 product repays turning its smaller factor.
+_LEAST_GATES, _LEAST_WEIGHTS = 1536, 2**20  # From these on, a TF32 product repays transposing its smaller factor.
 
 
 def of_weights(
     problem: Problem,
-    weights: CellWeights,
+    weights: Weights,
     x: Array,
     first_h: Array,
     y: Array,
     d_shares: Sequence[Array],
     lengths: Array,
     clear: Array | None,
-) -> CellWeights:
+) -> Weights:
     """`y` is unprojected. `d_shares` has the gradients of x's share of the gates, and of h's if that differs."""
     is_narrow = _is_narrow(x, first_h) and x.shape[-1] <= d_shares[0].shape[-1]
     multiply, hidden = partial(jnp.einsum, precision=problem.precision), y.shape[-1]
@@ -45,7 +48,7 @@ def of_weights(
             factors = _BY_COLUMN(problem, None, factors).rows
         return multiply(f"bt{features},dni->btdn", factors, matrix)
 
-    def shares(w: Any) -> list[Array]:
+    def shares(w: Weights) -> list[Array]:
         outputs = y if w.w_hr is None else multiply("btdh,dph->btdp", y, w.w_hr)
         h = _entering(problem, outputs, first_h.astype(y.dtype), lengths, clear)
         if is_narrow and len(d_shares) == 1:
@@ -73,11 +76,11 @@ def _is_narrow(x: Array, first_h: Array) -> bool:
 
 def _by_column(problem: Problem, weights: None, factors: Array) -> Results:
     """The same `[B, T, ...]`, stored with B and T last. TF32 tensor cores want that of one factor at least."""
-    turned = stored_in_order(jnp.moveaxis(factors, (0, 1), (-2, -1)))
-    return Results(rows=jnp.moveaxis(turned, (-2, -1), (0, 1)))
+    transposed = stored_in_order(jnp.moveaxis(factors, (0, 1), (-2, -1)))
+    return Results(rows=jnp.moveaxis(transposed, (-2, -1), (0, 1)))
 
 
-def _unchanged(problem: Problem, weights: None, factors: Any) -> Results:
+def _unchanged(problem: Problem, weights: None, factors: Shaped) -> Results:
     return Results(rows=factors)
 
 
@@ -105,7 +108,7 @@ def _apart(w_hh: Array) -> list[Array]:
     return [jnp.where(own, w_hh, 0) for own in jnp.eye(len(w_hh), dtype=bool)[..., None, None]]
 
 
-def _side_by_side(weights: Any, x: Array, h: Array) -> tuple[Array, Array]:
+def _side_by_side(weights: Weights, x: Array, h: Array) -> tuple[Array, Array]:
     """All directions' h, x and ones, and their weights. One product then reads the gates' gradients for all."""
     count = ALIGNMENT - (x.shape[-1] + math.prod(h.shape[2:])) % ALIGNMENT
     ones = jnp.broadcast_to(jnp.ones_like(h[:, :, 0, :1]), (*x.shape[:2], count))  # Sharded as h is.

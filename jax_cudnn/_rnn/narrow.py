@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div, round_up, team
 from jax_cudnn._cuda.team import BARRIER_BYTES, CHUNK_BYTES
-from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, Written, resources
 
-_ROWS, _WARP_UNITS = 4, 8
-_WIDEST_BLOCK = 64
-_CLUSTER_WARPS, _MOST_UNIT_BYTES = 4, 2048  # A block's warps, and one unit's weights.
+_ROWS, _WARP_UNITS = 4, 8  # A warp has a lane for each unit of each row.
+_WIDEST_BLOCK = 64  # The most units of a team that is one block.
+_CLUSTER_WARPS, _MOST_UNIT_BYTES = 4, 2048  # In a cluster: a block's warps, and one unit's weights.
 # In microseconds.
 _SET_UP, _BLOCK_LATENCY, _PER_WARP, _PER_WEIGHT_BYTE = 4, 0.06, 0.011, 2.9e-6
 _CLUSTER_LATENCY, _PER_ROW_BYTE = 0.25, 3e-4
@@ -33,13 +33,13 @@ class Plan:
     @property
     def unit_bytes(self) -> int:
         """Of one unit's factors."""
-        return self.sweep.factors(self.sweep.even_places) * self.sweep.element_bytes
+        return self.sweep.factors(self.sweep.padded_gates) * self.sweep.element_bytes
 
     @property
     def row_bytes(self) -> int:
-        """Of one row's factors."""
-        has_one_sum = self.sweep.sums(self.sweep.even_places) == 1
-        column = CHUNK_BYTES * (1 if not has_one_sum else 4 if self.sweep.is_split else 2)
+        """Of one row's factors, in whole columns of `NarrowFactors`."""
+        has_one_sum = self.sweep.sums(self.sweep.padded_gates) == 1
+        column = CHUNK_BYTES * ((4 if self.sweep.is_split else 2) if has_one_sum else 1)
         return round_up(self.blocks * self.warps * _WARP_UNITS * self.unit_bytes, column)
 
     @property
@@ -61,14 +61,14 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        units = self.sweep.units(1, self.sweep.even_places)
+        units = self.sweep.units_type(1, self.sweep.padded_gates)
         team = f"InBlock<{units}" if self.blocks == 1 else f"InCluster<{units}, {self.blocks}"
-        return f"rnn::NarrowSweep<rnn::{team}, {self.rows}, {self.warps}, {self.ahead}>, {self.shared_bytes}>"
+        return f"rnn::NarrowSweep<rnn::{team}, {self.rows}, {self.warps}, {self.ahead}>, {resources(self.grid)}>"
 
     @property
     def microseconds(self) -> float:
         sweep, steps = self.sweep, self.sweep.problem.steps
-        weight_bytes = _WARP_UNITS * sweep.sums(sweep.even_places) * self.row_bytes
+        weight_bytes = _WARP_UNITS * sweep.sums(sweep.padded_gates) * self.row_bytes
         product = weight_bytes * (_PER_SCALAR_WEIGHT_BYTE * self.rows if sweep.is_split else _PER_WEIGHT_BYTE)
         if self.blocks > 1:
             scalar = _PER_SCALAR_ROW_BYTE * self.row_bytes + self.warps * product
@@ -78,8 +78,8 @@ class Plan:
         sharing = ceil_div(self.teams, self.gpu.multiprocessors)
         return max(_SET_UP + steps * (_BLOCK_LATENCY + work), sharing * (_SET_UP + steps * _SHARED_WORK * work))
 
-    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
-        return arrays.with_results(self.sweep.launch("narrow.cuh", self.kernel, self.grid, arrays, cuda.WAVE_START))
+    def launch(self, arrays: Arrays, origins: Origins) -> Written:
+        return self.sweep.launch("narrow.cuh", self.kernel, self.grid, arrays, cuda.WAVE_START)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:
@@ -95,6 +95,6 @@ def _shapes(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[tuple[int, int]]:
     if sweep.hidden <= _WIDEST_BLOCK:
         yield 1, warps
     blocks = ceil_div(warps, _CLUSTER_WARPS)
-    is_held = sweep.even_places * sweep.hidden * sweep.element_bytes <= _MOST_UNIT_BYTES
+    is_held = sweep.padded_gates * sweep.hidden * sweep.element_bytes <= _MOST_UNIT_BYTES
     if sweep.problem.allow_clusters and 1 < blocks <= gpu.largest_cluster and is_held:
         yield blocks, _CLUSTER_WARPS

@@ -2,7 +2,7 @@
 
 An implementation runs one layer: `(problem, weights, x, state, lengths, clear) -> (y, state)`, with
 
-  weights  `CellWeights` of `[D, ...]` arrays in `problem.dtype`, biases included
+  weights  `Weights`
   x        `[B, T, I]`, finite in padding
   state    `(h,)` or `(h, c)`, `[B, D, P]` and `[B, D, H]`, in at least float32
   lengths  `[B]` int32, within `0..T`
@@ -13,13 +13,25 @@ The final state of a row of length 0 is not used.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 from jax.lax import PrecisionLike
 
 from jax_cudnn._core import numerics
 from jax_cudnn._core.dispatch import BaseProblem
 from jax_cudnn._rnn.cells import Cell
+
+
+class Weights(NamedTuple):
+    """One layer's `CellWeights`, stacked as `[D, ...]` arrays of `problem.dtype`. Absent biases are zeros."""
+
+    w_ih: Array
+    w_hh: Array
+    b_ih: Array
+    b_hh: Array
+    w_hr: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Problem(BaseProblem):
     batch: int  # The rows along all batch axes.
     steps: int
     hidden: int
-    widest_input: int
+    widest_input: int  # Of any layer.
     projection: int | None
     reverses: tuple[bool, ...]  # One for each direction.
     ragged: bool  # Whether rows may be shorter than `steps`, by lengths or a mask.

@@ -10,16 +10,15 @@ from jax import Array
 from jax_cudnn._core import numerics
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.cells import State
-from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.problem import Problem, Weights
 
 
-def folded(problem: Problem, weights: CellWeights) -> Array:
+def folded(problem: Problem, weights: Weights) -> Array:
     """The weights from the kernels' h to the gates."""
     return weights.w_hh if weights.w_hr is None else jnp.matmul(weights.w_hh, weights.w_hr, precision=problem.precision)
 
 
-def unprojected(weights: CellWeights, state: State) -> State:
+def unprojected(weights: Weights, state: State) -> State:
     """The kernels' initial state."""
     return state if weights.w_hr is None else (jnp.zeros_like(state[1]), state[1])
 
@@ -40,19 +39,19 @@ def first_steps(problem: Problem, lengths: Array) -> Array:
 
 def add_first_h(problem: Problem, w_hh: Array, h: Array, shares: Array, lengths: Array, clear: Array | None) -> Array:
     """Within a launch: adds the share of `[G, B, D, P]` to `[G, B, T, D, N]`."""
-    places, share = _places(problem, lengths), xla.product(problem, h, w_hh, "gbdp,gdnp->gbdn")
-    share = share if clear is None else jnp.where(clear[places][..., None], 0, share)
-    return shares.at[places].add(share.astype(shares.dtype), unique_indices=True, mode="promise_in_bounds")
+    indices, share = _first_indices(problem, lengths), xla.product(problem, h, w_hh, "gbdp,gdnp->gbdn")
+    share = share if clear is None else jnp.where(clear[indices][..., None], 0, share)
+    return shares.at[indices].add(share.astype(shares.dtype), unique_indices=True, mode="promise_in_bounds")
 
 
 def first_h_gradient(problem: Problem, w_hh: Array, d_shares: Array, lengths: Array, clear: Array | None) -> Array:
     """The transpose of `add_first_h`."""
-    places = _places(problem, lengths)
-    d_share = d_shares[places] if clear is None else jnp.where(clear[places][..., None], 0, d_shares[places])
+    indices = _first_indices(problem, lengths)
+    d_share = d_shares[indices] if clear is None else jnp.where(clear[indices][..., None], 0, d_shares[indices])
     return xla.product(problem, d_share.astype(numerics.accumulator(problem.dtype)), w_hh, "gbdn,gdnp->gbdp")
 
 
-def _places(problem: Problem, lengths: Array) -> tuple[Array, ...]:
+def _first_indices(problem: Problem, lengths: Array) -> tuple[Array, ...]:
     """The first steps, as indices of `[G, B, T, D]`."""
     steps = first_steps(problem, lengths)
     groups, rows, directions = jnp.indices(steps.shape, steps.dtype)

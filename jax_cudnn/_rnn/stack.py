@@ -11,10 +11,10 @@ from jax import Array
 from jax_cudnn._core import numerics, sharding
 from jax_cudnn._rnn import compaction, xla
 from jax_cudnn._rnn.cells import State
-from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.problem import Problem, Weights
 from jax_cudnn._rnn.weights import CellWeights
 
-Layer = Callable[..., tuple[Array, State]]
+Layer = Callable[[Problem, Weights, Array, State, Array, Array | None], tuple[Array, State]]  # See problem.py.
 
 
 class _Rows(NamedTuple):
@@ -74,7 +74,7 @@ def _over_batch_axes(run: Callable[[_Rows], tuple[Array, State]], count: int, ro
 
 
 def _run_batch(
-    layer: Layer, problem: Problem, layers: Sequence[CellWeights], may_be_bad: bool, rows: _Rows
+    layer: Layer, problem: Problem, layers: Sequence[Weights], may_be_bad: bool, rows: _Rows
 ) -> tuple[Array, State]:
     x, resets, directions = rows.x.astype(problem.dtype), rows.resets, len(problem.reverses)
     bad = (rows.lengths < 0) | (rows.lengths > x.shape[1])
@@ -90,12 +90,12 @@ def _run_batch(
     clear = None if resets is None else _clear(problem, resets)
 
     finals, wide = [], numerics.accumulator(problem.dtype)
-    for i, cell in enumerate(layers):
+    for i, weights in enumerate(layers):
         if i and rows.survivors:
             x = jnp.where(rows.survivors[i - 1], x.astype(wide) / (1 - problem.dropout), 0).astype(x.dtype)
         own = tuple(s[:, i * directions : (i + 1) * directions].astype(wide) for s in rows.state)
         is_empty = 0 in (problem.batch, *x.shape)
-        x, final = (xla.layer if is_empty else layer)(problem, cell, x, own, lengths, clear)
+        x, final = (xla.layer if is_empty else layer)(problem, weights, x, own, lengths, clear)
         finals.append(final)
 
     def finish(first: Array, *parts: Array) -> Array:
@@ -105,9 +105,10 @@ def _run_batch(
     return spoil(y), tuple(map(finish, rows.state, *finals))
 
 
-def _stack_directions(problem: Problem, cells: Sequence[CellWeights]) -> CellWeights:
-    zeros = jnp.zeros(cells[0].w_ih.shape[0], problem.dtype)
-    biased = [c._replace(**{b: zeros for b in ("b_ih", "b_hh") if getattr(c, b) is None}) for c in cells]
+def _stack_directions(problem: Problem, directions: Sequence[CellWeights]) -> Weights:
+    zeros = jnp.zeros(directions[0].w_ih.shape[0], problem.dtype)
+    or_zeros = lambda bias: zeros if bias is None else bias
+    biased = [Weights(w.w_ih, w.w_hh, or_zeros(w.b_ih), or_zeros(w.b_hh), w.w_hr) for w in directions]
     return jax.tree.map(lambda *arrays: jnp.stack([a.astype(problem.dtype) for a in arrays]), *biased)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,16 +11,25 @@ from jax import Array, lax
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
 from jax_cudnn._cuda.team import THREADS
-from jax_cudnn._rnn.sweep import ALIGNMENT, BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, stored_in_order
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.problem import Weights
+from jax_cudnn._rnn.sweep import (
+    ALIGNMENT,
+    BYTES_PER_MICROSECOND,
+    WORD,
+    Arrays,
+    Origins,
+    Sweep,
+    Written,
+    stored_in_order,
+)
 
-_UNROLL = 16  # A turn of XLA's loop takes as long as a small step.
+_UNROLL = 16  # An iteration of XLA's loop takes as long as a small step.
 _FEW_UNITS, _MANY_UNITS = 2**16, 2**19  # In all rows.
 _PER_KERNEL = 2.7  # In microseconds.
 
 
 class _Matrix(NamedTuple):
-    """`[G, D, parts, ...]`, and its last two axes: `k` for the depth and `n` for the sums."""
+    """`[G, D, slices, ...]`, and its last two axes: `k` for the depth and `n` for the sums."""
 
     array: Array
     axes: str
@@ -29,7 +38,7 @@ class _Matrix(NamedTuple):
 class _Carry(NamedTuple):
     """What one step leaves to the next."""
 
-    factors: Array  # [G, D, parts, rows, factors / parts * H]
+    factors: Array  # [G, D, slices, rows, factors / slices * H]
     written: dict[str, Array]  # The sweep's results so far, by their names in `Arrays`.
 
 
@@ -55,7 +64,7 @@ class Plan:
         return cuda.round_up(self.sweep.batch, ALIGNMENT if self.sweep.element_bytes == 2 else 1)
 
     @property
-    def parts(self) -> int:
+    def slices(self) -> int:
         """Of the product's depth. Backward there may be too few sums to fill the GPU, so each gate gets its own."""
         is_deep = self.sweep.backward and self.sweep.problem.projection is None and self.units <= _MANY_UNITS
         return self.sweep.gates if is_deep else 1
@@ -79,44 +88,43 @@ class Plan:
         kernels = 2 if problem.projection is None else 3
         return (problem.steps + sweep.backward) * (kernels * _PER_KERNEL + work)
 
-    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+    def launch(self, arrays: Arrays, origins: Origins) -> Written:
         matrices = self._matrices(origins.weights)
-        wanted = {name: output for name, output in arrays._asdict().items() if isinstance(output, cuda.Output)}
-        starts = {name: output.over for name, output in wanted.items()} | {"h1": arrays.h0, "c1": arrays.c0}
+        starts = {name: output.over for name, output in arrays.outputs.items()} | {"h1": arrays.h0, "c1": arrays.c0}
         written = {
             name: lax.empty(output.shape, output.dtype) if (start := starts[name]) is None else start
-            for name, output in wanted.items()
+            for name, output in arrays.outputs.items()
         }
         factors = cuda.pad(arrays.h0.swapaxes(1, 2)[:, :, None], {3: self.rows}).astype(self.sweep.problem.dtype)
         if self.sweep.backward:
-            depth = self.sweep.gates * self.sweep.hidden // self.parts
-            factors = jnp.zeros_like(factors, shape=(*factors.shape[:2], self.parts, self.rows, depth))
+            depth = self.sweep.gates * self.sweep.hidden // self.slices
+            factors = jnp.zeros_like(factors, shape=(*factors.shape[:2], self.slices, self.rows, depth))
 
-        def run(count: int, turn: Array, carry: _Carry) -> _Carry:
-            for later in range(count):
-                carry = self._step(arrays, matrices, carry, turn, later)
+        def run(count: int, iteration: Array, carry: _Carry) -> _Carry:
+            for offset in range(count):
+                carry = self._step(arrays, matrices, carry, iteration, offset)
             return carry
 
-        turns, rest = divmod(self.sweep.problem.steps + self.sweep.backward, _UNROLL)
+        iterations, rest = divmod(self.sweep.problem.steps + self.sweep.backward, _UNROLL)
         carry = _Carry(factors, written)
-        if turns:
-            carry = lax.fori_loop(np.int32(0), np.int32(turns), partial(run, _UNROLL), carry)
-        return arrays._replace(**run(rest, jnp.int32(turns), carry).written)
+        if iterations:
+            carry = lax.fori_loop(np.int32(0), np.int32(iterations), partial(run, _UNROLL), carry)
+        return Written(**run(rest, jnp.int32(iterations), carry).written)
 
-    def _matrices(self, weights: CellWeights) -> list[_Matrix]:
+    def _matrices(self, weights: Weights) -> list[_Matrix]:
         """In the order in which a step multiplies by them."""
         sweep, arrays = self.sweep, [weights.w_hh]
         if weights.w_hr is not None:
             projected = cuda.round_up(weights.w_hh.shape[-1], ALIGNMENT)
             arrays = [cuda.pad(weights.w_hr, {-2: projected}), cuda.pad(weights.w_hh, {-1: projected})]
-        arrays = [array.reshape(*array.shape[:2], self.parts, -1, array.shape[-1]) for array in arrays]
+        arrays = [array.reshape(*array.shape[:2], self.slices, -1, array.shape[-1]) for array in arrays]
         if not sweep.backward:
             return [_Matrix(array, "nk") for array in arrays]
         if sweep.problem.is_tf32 and self.rows > 1:  # TF32 tensor cores read the depth as the last axis.
             return [_Matrix(stored_in_order(array.mT), "nk") for array in arrays[::-1]]
         return [_Matrix(array, "kn") for array in arrays[::-1]]
 
-    def _step(self, arrays: Arrays, matrices: list[_Matrix], carry: _Carry, turn: Array, later: int) -> _Carry:
+    def _step(self, arrays: Arrays, matrices: list[_Matrix], carry: _Carry, iteration: Array, offset: int) -> _Carry:
         sweep, sums = self.sweep, carry.factors
         for matrix in matrices:
             dtype = self.sums_dtype if matrix is matrices[-1] else sweep.problem.dtype
@@ -126,26 +134,33 @@ class Plan:
         # longer start as the operands that they take over. The barriers keep them apart.
         read = ["input", "carries"] if sweep.backward else [] if sweep.trains else ["input"]
         given = {name: getattr(arrays, name) for name in ("lengths", "clear", "b_ih", "b_hh", *read)}
-        given, written, turn, sums = lax.optimization_barrier((given, carry.written, turn, sums))
+        given, written, iteration, sums = lax.optimization_barrier((given, carry.written, iteration, sums))
         outputs = {name: cuda.Output.like(a, over=a) for name, a in written.items()}
         factors = cuda.Output.like(carry.factors)
         # What a result overwrites is read from that result.
-        places: dict[str, Any] = given | outputs | {"w_hh": None, "h0": outputs["h1"], "c0": outputs.get("c1")}
+        in_place = given | outputs | {"w_hh": None, "h0": outputs["h1"], "c0": outputs.get("c1")}
         if sweep.backward:
-            places["slopes"] = outputs["output"]
+            in_place["slopes"] = outputs["output"]
         elif sweep.trains:
-            places["input"] = outputs["slopes"]
+            in_place["input"] = outputs["slopes"]
 
         threads = sweep.hidden // self.units_per_thread  # Of a row.
         across = min(THREADS, 1 << (threads - 1).bit_length())
         blocks = cuda.ceil_div(sweep.weight_sets * self.rows, THREADS // across), cuda.ceil_div(threads, across)
-        units = sweep.units(self.units_per_thread, sweep.gates)
-        out = sweep.launch(
-            "stepwise.cuh",
-            f"rnn::SingleStep<{units}, {cuda.ctype(self.sums_dtype)}, {self.parts}>",
+        units = sweep.units_type(self.units_per_thread, sweep.gates)
+        out = cuda.launch(
+            "_rnn/kernels/stepwise.cuh",
+            f"rnn::SingleStep<{units}, {cuda.ctype(self.sums_dtype)}, {self.slices}>",
             cuda.Grid(blocks, (across, THREADS // across)),
-            arrays._replace(**places),
-            {"turn": turn, "unroll": _UNROLL, "later": later, "rows": self.rows, "sums": sums, "factors": factors},
+            sweep.parameter(arrays) | in_place,
+            {
+                "iteration": iteration,
+                "unroll": _UNROLL,
+                "offset": offset,
+                "rows": self.rows,
+                "sums": sums,
+                "factors": factors,
+            },
         )
         return lax.optimization_barrier(_Carry(out[factors], {name: out[output] for name, output in outputs.items()}))
 

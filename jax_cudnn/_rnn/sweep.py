@@ -1,15 +1,15 @@
-"""One pass over a layer's serial part, as its plans see it."""
+"""One pass over a layer's serial part, as its plans see it. kernels/sweep.cuh explains the words."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array, lax
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
-from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.cells import State
+from jax_cudnn._rnn.problem import Problem, Weights
 
 MAX_STEPS, MAX_ROWS, MAX_STEPS_IN_ALL = 2**24, 2**29, 2**32 - 1
 ALIGNMENT = 8  # H is padded to a multiple of this.
@@ -19,37 +19,54 @@ BYTES_PER_MICROSECOND, _MULTIPLICATIONS = 30_000, {2: 2_400_000, 4: 900_000, 8: 
 
 
 class Arrays(NamedTuple):
-    """The arrays of `Sweep`, in kernels/sweep.cuh, which gives their shapes. Results are `Output`s until it has run."""
+    """The arrays of `Sweep`, in kernels/sweep.cuh, which gives their shapes."""
 
     lengths: Array | None
     clear: Array | None
-    w_hh: Array | None
+    w_hh: Array
     b_ih: Array | None
     b_hh: Array | None
-    input: Any
-    output: Any
-    of_h: Any
-    slopes: Any
-    carries: Any
-    h0: Any
-    c0: Any
-    h1: Any
-    c1: Any
+    input: Array | None
+    output: cuda.Output
+    h_share: cuda.Output | None
+    slopes: Array | cuda.Output | None
+    carries: Array | cuda.Output | None
+    h0: Array
+    c0: Array | None
+    h1: cuda.Output
+    c1: cuda.Output | None
 
-    def with_results(self, results: dict[Any, Any]) -> "Arrays":
-        return Arrays(*(results[array] if isinstance(array, cuda.Output) else array for array in self))
+    @property
+    def outputs(self) -> dict[str, cuda.Output]:
+        """Those that the sweep writes, by name."""
+        return {name: array for name, array in self._asdict().items() if isinstance(array, cuda.Output)}
+
+
+class Written(NamedTuple):
+    """The values of `Arrays.outputs`, once the sweep has run."""
+
+    output: Array
+    h1: Array
+    c1: Array | None = None
+    h_share: Array | None = None
+    slopes: Array | None = None
+    carries: Array | None = None
+
+    @property
+    def state(self) -> State:
+        return (self.h1,) if self.c1 is None else (self.h1, self.c1)
 
 
 class Origins(NamedTuple):
     """What XLA makes `Arrays.input` and `Arrays.w_hh` of. Where a plan multiplies these itself, XLA drops that work."""
 
     x: Array
-    weights: CellWeights
+    weights: Weights
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """`groups` sets of weights have `batch` rows each. kernels/passes.cuh says what factors and sums are.
+    """A pass of `groups` members of an ensemble, over `batch` rows each.
 
     Attributes:
       features: Of x.
@@ -76,17 +93,17 @@ class Sweep:
         return self.problem.cell.gates
 
     @property
-    def even_places(self) -> int:
-        """A unit's places in a product that needs a power of two."""
+    def padded_gates(self) -> int:
+        """A unit's gates in a product that needs a power of two."""
         return 4 if self.problem.cell.is_gated else 1
 
-    def factors(self, places: int) -> int:
-        """Of a unit."""
-        return places if self.backward else 1
+    def factors(self, gates: int) -> int:
+        """Of a unit that has so many gates in the product."""
+        return gates if self.backward else 1
 
-    def sums(self, places: int) -> int:
-        """Of a unit."""
-        return 1 if self.backward else places
+    def sums(self, gates: int) -> int:
+        """Of a unit that has so many gates in the product."""
+        return 1 if self.backward else gates
 
     @property
     def element_bytes(self) -> int:
@@ -103,7 +120,7 @@ class Sweep:
 
     @property
     def results(self) -> int:
-        """And writes."""
+        """The elements that a unit writes in a step."""
         cell = self.problem.cell
         if self.backward:
             return self.gates * (1 + cell.splits_last_gate)
@@ -134,17 +151,24 @@ class Sweep:
         each = max(self.element_bytes / BYTES_PER_MICROSECOND, rows / rate)
         return self.weight_sets * weights * each / gpu.multiprocessors
 
-    def units(self, count: int, places: int) -> str:
-        """The C++ type of so many neighbouring units."""
+    def units_type(self, count: int, padded_gates: int) -> str:
+        """The C++ type of so many neighbouring units, in kernels/passes.cuh."""
         problem, forward = self.problem, not self.backward
+        layer = struct(
+            "Layer",
+            cell=f"rnn::Cell::{problem.cell.in_kernels}",
+            hidden=self.hidden,
+            padded_gates=padded_gates,
+            clears=problem.has_resets,
+            clips=forward and problem.cell_clip is not None,
+            saves=forward and self.trains,
+        )
         element = cuda.ctype(problem.dtype, self.is_split)
-        flags = problem.has_resets, forward and problem.cell_clip is not None, forward and self.trains
-        layer = record("Layer", f"rnn::Cell({problem.cell.in_kernels})", self.hidden, places, *flags)
         return f"rnn::{'Forward' if forward else 'Backward'}Units<{element}, {layer}, {count}>"
 
-    def launch(self, header: str, kernel: str, grid: cuda.Grid, arrays: Arrays, *more: Any) -> dict[Any, Any]:
-        """Launches a kernel whose first parameter is `Sweep`, in kernels/sweep.cuh."""
-        sweep = {
+    def parameter(self, arrays: Arrays) -> dict[str, object]:
+        """Every kernel's first: `Sweep`, in kernels/sweep.cuh."""
+        return {
             "groups": self.groups,
             "batch": self.batch,
             "steps": self.problem.steps,
@@ -153,12 +177,23 @@ class Sweep:
             "clip": np.float64(self.problem.cell_clip or 0),
             **arrays._asdict(),
         }
-        return cuda.launch(f"_rnn/kernels/{header}", kernel, grid, sweep, *more)
+
+    def launch(self, header: str, kernel: str, grid: cuda.Grid, arrays: Arrays, second_parameter: object) -> Written:
+        """Launches a kernel that runs all steps."""
+        results = cuda.launch(f"_rnn/kernels/{header}", kernel, grid, self.parameter(arrays), second_parameter)
+        return Written(**{name: results[output] for name, output in arrays.outputs.items()})
 
 
-def record(name: str, *fields: int | str) -> str:
-    """A struct that is a template's argument."""
-    return f"rnn::{name}{{{', '.join(str(int(f) if isinstance(f, bool) else f) for f in fields)}}}"
+def struct(name: str, **fields: object) -> str:
+    """A template's argument. Its fields are named, so one that the kernel lacks fails to compile."""
+    spell = lambda value: str(value).lower() if isinstance(value, bool) else value
+    return f"rnn::{name}{{{', '.join(f'.{field}={spell(value)}' for field, value in fields.items())}}}"
+
+
+def resources(grid: cuda.Grid, factor_bytes: int = 0, term_bytes: int = 0) -> str:
+    """`Resources`, in kernels/sweep.cuh."""
+    block = {"threads": grid.threads, "shared_bytes": grid.shared_bytes}
+    return struct("Resources", **block, factor_bytes=factor_bytes, term_bytes=term_bytes)
 
 
 def stored_in_order(array: Array) -> Array:

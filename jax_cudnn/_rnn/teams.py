@@ -20,18 +20,18 @@ from jax_cudnn._cuda.team import (
     TILE_ROWS,
     WARPS,
 )
-from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, record
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, Written, resources, struct
 
 
 class _Link(NamedTuple):
-    """What a message costs."""
+    """What a message costs, in microseconds."""
 
     latency: float
     per_block: float
     per_byte: tuple[float, float]
 
 
-_PLACES = 4  # Of a unit, in any cell.
+_PADDED_GATES = 4  # Of a unit, in any cell.
 _CLUSTER_UNITS, _WIDE_CLUSTER_UNITS, _POLLED_UNITS = (16, 32), (40, 48), (32, 16, 8)  # Of a block.
 _WORKING_REGISTERS = {4: 64, 8: 120}  # Of a thread, beside its weights; by the bytes of a sum.
 _MOST_POLLED_WEIGHT_BYTES = 192 * 1024  # Of a block.
@@ -100,6 +100,11 @@ class Plan:
         return self.team.blocks * self.team.items * (sweep.sum_bytes if sweep.backward else sweep.element_bytes)
 
     @property
+    def receivers(self) -> int:
+        """How many messages a step has. Forward, all blocks read the same one."""
+        return self.team.blocks if self.sweep.backward else 1
+
+    @property
     def shared_bytes(self) -> int:
         """A block's `Memory`, and the weights that follow it."""
         sweep, team, buffers = self.sweep, self.team, 2 if self.team.is_cluster else 1
@@ -108,7 +113,7 @@ class Plan:
             own = buffers * (self.message_bytes + team.chunks * tile_bytes)
         else:
             inbox = max(round_up(self.message_bytes, tile_bytes), team.slices * team.chunks * tile_bytes)
-            sums = team.slices * team.rows * (team.units + 1) * _PLACES * sweep.sum_bytes
+            sums = team.slices * team.rows * (team.units + 1) * _PADDED_GATES * sweep.sum_bytes
             own = buffers * inbox + sums + team.items * sweep.element_bytes
         return own + sweep.staging_bytes(team.rows, team.units, team.ahead) + team.shared_weight_bytes
 
@@ -135,9 +140,13 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        shape = f"{self.sweep.units(1, _PLACES)}, {record('Team', *self.team)}"
+        shape = f"{self.sweep.units_type(1, _PADDED_GATES)}, {struct('Team', **self.team._asdict())}"
         name = "Scatter" if self.sweep.backward else "Gather"
-        return f"rnn::TeamSweep<rnn::{name}<{shape}>, {self.launch_bound}, {self.shared_bytes}>"
+        sent = 0 if self.team.is_cluster else self.receivers * self.message_bytes
+        given = (
+            resources(self.grid, term_bytes=sent) if self.sweep.backward else resources(self.grid, factor_bytes=sent)
+        )
+        return f"rnn::TeamSweep<rnn::{name}<{shape}>, {self.launch_bound}, {given}>"
 
     @property
     def microseconds(self) -> float:
@@ -155,18 +164,17 @@ class Plan:
             waves = ceil_div(self.teams, self.grid.wave)
         return waves * (_SET_UP + sweep.problem.steps * (link.latency + work))
 
-    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+    def launch(self, arrays: Arrays, origins: Origins) -> Written:
         counters, messages = self.mailboxes()
         teams = {"first": cuda.WAVE_START, "counters": counters, "messages": messages}  # As in exchange.cuh.
-        return arrays.with_results(self.sweep.launch("teams.cuh", self.kernel, self.grid, arrays, teams))
+        return self.sweep.launch("teams.cuh", self.kernel, self.grid, arrays, teams)
 
     def mailboxes(self) -> tuple[cuda.Output | None, cuda.Output | None]:
-        """The counters and the messages in global memory. Forward, all blocks read the same."""
-        receivers = self.team.blocks if self.sweep.backward else 1
+        """The counters and the messages in global memory."""
         if self.team.is_cluster or self.sweep.is_double:
-            return team.mailboxes(self.grid, receivers, self.message_bytes)
+            return team.mailboxes(self.grid, self.receivers, self.message_bytes)
         buffers = TERM_BUFFERS if self.sweep.backward else FACTOR_BUFFERS
-        return None, cuda.Output((self.grid.wave, buffers, receivers, self.message_bytes), np.uint8, zeroed=True)
+        return None, cuda.Output((self.grid.wave, buffers, self.receivers, self.message_bytes), np.uint8, zeroed=True)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:
@@ -182,7 +190,7 @@ def plans(sweep: Sweep, gpu: cuda.Gpu) -> list[Plan]:
         return [u for u in sizes if sweep.problem.allow_clusters and ceil_div(sweep.hidden, u) <= gpu.largest_cluster]
 
     def weight_bytes(units: int) -> int:
-        return _PLACES * units * round_up(sweep.hidden, 32) * sweep.element_bytes
+        return _PADDED_GATES * units * round_up(sweep.hidden, 32) * sweep.element_bytes
 
     if clustered := list(fitting(in_a_cluster(_CLUSTER_UNITS), is_cluster=True)):
         return clustered
@@ -195,9 +203,9 @@ def _team(sweep: Sweep, rows: int, units: int, ahead: int, is_cluster: bool) -> 
         blocks, warps = ceil_div(sweep.hidden, units), units * TILE_ROWS // 32
     else:
         blocks, warps = round_up(sweep.hidden, 32) // units, WARPS  # Readers await whole chunks.
-    team = Team(blocks, rows, units, warps, 0, 0, 0, ahead, is_cluster)
+    team = Team(blocks, rows, units, warps, bands=0, chunks=0, held=0, ahead=ahead, is_cluster=is_cluster)
     if sweep.backward:
-        bands, chunks = ceil_div(sweep.hidden, BAND * warps), units * _PLACES * sweep.element_bytes // CHUNK_BYTES
+        bands, chunks = ceil_div(sweep.hidden, BAND * warps), units * _PADDED_GATES * sweep.element_bytes // CHUNK_BYTES
     else:
         bands, chunks = 2, ceil_div(sweep.hidden * sweep.element_bytes, CHUNK_BYTES * team.slices)
     held = min(bands * chunks, (_registers(warps) - _WORKING_REGISTERS[sweep.sum_bytes]) // FRAGMENT_REGISTERS)
@@ -205,5 +213,5 @@ def _team(sweep: Sweep, rows: int, units: int, ahead: int, is_cluster: bool) -> 
 
 
 def _registers(warps: int) -> int:
-    """Of a thread, where a multiprocessor has so many warps. Each of its quarters has 512 for a lane."""
+    """Of a thread, where a multiprocessor has so many warps. Each of its 4 partitions has 512 for a lane."""
     return min(255, 512 // ceil_div(warps, 4) // 8 * 8)

@@ -20,9 +20,9 @@ from jax_cudnn._cuda.team import (
     TILE_ROWS,
     WARPS,
 )
-from jax_cudnn._rnn.sweep import BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, record
+from jax_cudnn._rnn.sweep import BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, Written, resources, struct
 
-_ROWS = 8, 16, 24, 32, 40, 48, 64
+_ROWS = 8, 16, 24, 32, 40, 48, 64  # Of a team.
 _REGISTERS = 208  # Of a thread's 255, for what `Plan.working_registers` counts and for weights.
 _MOST_AWAITED_WORDS = 64  # Of a thread's terms.
 _IN_FLIGHT, _MOST_STREAMED = 4, 112  # Of a warp's fragments. More would take long to compile, and gain little.
@@ -38,9 +38,9 @@ class Tiling(NamedTuple):
     width: int
     rows: int
     units: int
-    groups: int
+    panels: int
     slices: int
-    layers: int
+    warp_slices: int
     bands: int
     chunks: int
     held: int = 0
@@ -48,12 +48,12 @@ class Tiling(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return self.groups * self.slices
+        return self.panels * self.slices
 
     @property
     def outputs(self) -> int:
-        """Of a group."""
-        return WARPS // self.layers * self.bands * BAND
+        """Of a panel."""
+        return WARPS // self.warp_slices * self.bands * BAND
 
     @property
     def slots(self) -> int:
@@ -63,7 +63,7 @@ class Tiling(NamedTuple):
     @property
     def slice_bytes(self) -> int:
         """Of the factors that a block reads."""
-        return self.rows * self.layers * self.chunks * CHUNK_BYTES
+        return self.rows * self.warp_slices * self.chunks * CHUNK_BYTES
 
     @property
     def in_shared(self) -> int:
@@ -72,7 +72,7 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        terms = self.layers * self.rows * (self.outputs + 4) * WORD if self.slices == 1 else 0
+        terms = self.warp_slices * self.rows * (self.outputs + 4) * WORD if self.slices == 1 else 0
         return self.slice_bytes + terms + self.in_shared * _BLOCK_FRAGMENT_BYTES
 
 
@@ -90,14 +90,14 @@ class Plan:
 
     @property
     def factor_bytes(self) -> int:
-        """Of a team's message, unless it stays in shared memory."""
+        """Of a team's factors in one step, unless they stay in shared memory."""
         tiling, sweep = self.tiling, self.sweep
-        unit_bytes = sweep.factors(sweep.even_places) * sweep.element_bytes
-        return 0 if tiling.groups == 1 else tiling.rows * tiling.width * unit_bytes
+        unit_bytes = sweep.factors(sweep.padded_gates) * sweep.element_bytes
+        return 0 if tiling.panels == 1 else tiling.rows * tiling.width * unit_bytes
 
     @property
     def term_bytes(self) -> int:
-        """Likewise."""
+        """Of a team's terms in one step, unless they stay in shared memory."""
         return 0 if self.tiling.slices == 1 else self.tiling.blocks * self.tiling.rows * self.tiling.outputs * WORD
 
     @property
@@ -105,7 +105,7 @@ class Plan:
         """A thread's, for its sums, the fragments in flight, and its units' state and inputs."""
         tiling, sweep = self.tiling, self.sweep
         sums = tiling.bands * tiling.rows // 2 * (1 + sweep.is_split)
-        terms = tiling.slices * (2 * sweep.sums(sweep.even_places) + 1) + 8
+        terms = tiling.slices * (2 * sweep.sums(sweep.padded_gates) + 1) + 8
         sums = max(sums, (tiling.slices > 1) * tiling.slots * terms)
         inputs = sweep.inputs * sweep.element_bytes // 2
         return sums + tiling.bands * FRAGMENT_REGISTERS * sweep.products + tiling.slots * (inputs + 10)
@@ -117,8 +117,8 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        shape = f"{self.sweep.units(2, self.sweep.even_places)}, {record('Tiling', *self.tiling)}"
-        return f"rnn::TiledSweep<rnn::Tiled<{shape}>, {self.tiling.shared_bytes}>"
+        shape = f"{self.sweep.units_type(2, self.sweep.padded_gates)}, {struct('Tiling', **self.tiling._asdict())}"
+        return f"rnn::TiledSweep<rnn::Tiled<{shape}>, {resources(self.grid, self.factor_bytes, self.term_bytes)}>"
 
     @property
     def microseconds(self) -> float:
@@ -135,7 +135,7 @@ class Plan:
             step += _PER_MESSAGE + _PER_MESSAGE_BYTE * tiling.rows * tiling.outputs * WORD + _PER_SLICE * tiling.slices
         return ceil_div(self.teams, self.grid.wave) * (_SET_UP + 3 * streaming + sweep.problem.steps * step)
 
-    def launch(self, arrays: Arrays, origins: Origins) -> Arrays:
+    def launch(self, arrays: Arrays, origins: Origins) -> Written:
         zeros = lambda size: cuda.Output((self.grid.wave, size), np.uint8, zeroed=True) if size else None
         streamed = self.grid.wave, self.tiling.blocks, self.tiling.streamed, _BLOCK_FRAGMENT_BYTES
         workspace = {
@@ -144,7 +144,7 @@ class Plan:
             "terms": zeros(TERM_BUFFERS * self.term_bytes),
             "weights": cuda.Output(streamed, np.uint8) if self.tiling.streamed else None,
         }
-        return arrays.with_results(self.sweep.launch("tiled.cuh", self.kernel, self.grid, arrays, workspace))
+        return self.sweep.launch("tiled.cuh", self.kernel, self.grid, arrays, workspace)
 
 
 def plans(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Plan]:
@@ -171,19 +171,19 @@ def _with_weights_placed(plan: Plan) -> Tiling | None:
 
 def _tilings(sweep: Sweep, gpu: cuda.Gpu) -> Iterator[Tiling]:
     """Where a message stays in a block, that block owns the units at its other end."""
-    width, sums = round_up(sweep.hidden, 32), sweep.sums(sweep.even_places)
-    factor_bytes = sweep.factors(sweep.even_places) * sweep.element_bytes
+    width, sums = round_up(sweep.hidden, 32), sweep.sums(sweep.padded_gates)
+    factor_bytes = sweep.factors(sweep.padded_gates) * sweep.element_bytes
     depth = width * factor_bytes // CHUNK_BYTES
-    for layers, bands, rows in itertools.product((1, 2, 4, 8), (1, 2, 3, 4), _ROWS):
-        groups = ceil_div(width * sums, outputs := WARPS // layers * bands * BAND)
-        most_slices = min(gpu.multiprocessors // groups, depth if layers == 1 else 1)
-        for chunks in sorted({ceil_div(depth, layers * slices) for slices in range(1, most_slices + 1)}):
-            if (slices := ceil_div(depth, layers * chunks)) == 1:
+    for warp_slices, bands, rows in itertools.product((1, 2, 4, 8), (1, 2, 3, 4), _ROWS):
+        panels = ceil_div(width * sums, outputs := WARPS // warp_slices * bands * BAND)
+        most_slices = min(gpu.multiprocessors // panels, depth if warp_slices == 1 else 1)
+        for chunks in sorted({ceil_div(depth, warp_slices * slices) for slices in range(1, most_slices + 1)}):
+            if (slices := ceil_div(depth, warp_slices * chunks)) == 1:
                 units = outputs // sums
-            elif groups == 1:
+            elif panels == 1:
                 units = chunks * CHUNK_BYTES // factor_bytes
             else:
-                units = round_up(ceil_div(width, groups * slices), 2)
-            tiling = Tiling(width, rows, units, groups, slices, layers, bands, chunks)
+                units = round_up(ceil_div(width, panels * slices), 2)
+            tiling = Tiling(width, rows, units, panels, slices, warp_slices, bands, chunks)
             if units <= 2 * THREADS and tiling.slots * slices * 2 * sums <= _MOST_AWAITED_WORDS:
                 yield tiling

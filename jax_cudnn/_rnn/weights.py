@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,25 +73,29 @@ def init_weights(
     input_size = checks.static_int(op, "input_size", input_size, 0)
     output_size = hidden_size = checks.static_int(op, "hidden_size", hidden_size, 1)
     if projection_size is not None:
-        if cell != "lstm":
+        if not BY_OPERATION[cell].may_project:
             raise ValueError(f"{op}: projection_size is {projection_size}; expected None, as only an LSTM projects")
         output_size = checks.static_int(op, "projection_size", projection_size, 1)
     directions = 1 + checks.static_bool(op, "bidirectional", bidirectional)
     count = checks.static_int(op, "num_layers", num_layers, 1) * directions
     rows, bound = BY_OPERATION[cell].gates * hidden_size, 1 / math.sqrt(hidden_size)
-    bias_shape = (rows,) if checks.static_bool(op, "bias", bias) else None
+    bias = checks.static_bool(op, "bias", bias)
 
-    def draw(key: Array, shape: tuple[int, ...] | None) -> Any:
+    def draw(key: Array, *shape: int) -> Array:
         # A 16-bit draw would have only a few hundred distinct values, and a negative mean.
-        return shape and jax.random.uniform(key, shape, numerics.accumulator(dtype), -bound, bound).astype(dtype)
+        return jax.random.uniform(key, shape, numerics.accumulator(dtype), -bound, bound).astype(dtype)
 
-    def one_cell(index: int, key: Array) -> CellWeights:
-        inputs = input_size if index < directions else directions * output_size
-        projection = (output_size, hidden_size) if projection_size else None
-        shapes = (rows, inputs), (rows, output_size), bias_shape, bias_shape, projection
-        return CellWeights(*map(draw, jax.random.split(key, len(shapes)), shapes))
+    def one_direction(index: int, key: Array) -> CellWeights:
+        keys = dict(zip(CellWeights._fields, jax.random.split(key, len(CellWeights._fields))))
+        return CellWeights(
+            w_ih=draw(keys["w_ih"], rows, input_size if index < directions else directions * output_size),
+            w_hh=draw(keys["w_hh"], rows, output_size),
+            b_ih=draw(keys["b_ih"], rows) if bias else None,
+            b_hh=draw(keys["b_hh"], rows) if bias else None,
+            w_hr=draw(keys["w_hr"], output_size, hidden_size) if projection_size else None,
+        )
 
-    return [one_cell(index, k) for index, k in enumerate(jax.random.split(key, count))]
+    return [one_direction(index, k) for index, k in enumerate(jax.random.split(key, count))]
 
 
 def check_weights(
@@ -99,12 +103,12 @@ def check_weights(
 ) -> tuple[list[CellWeights], int, int | None]:
     """Checks a stack for the operation `op`. Returns it as arrays, with H and the projection's size."""
     weights = checkpoints.read_stack(op, weights, CellWeights, directions)
-    cells = [_as_arrays(op, f"weights[{i}]", cell) for i, cell in enumerate(weights)]
-    hidden, projection = _sizes(op, cells[0])
+    stack = [_as_arrays(op, f"weights[{i}]", w) for i, w in enumerate(weights)]
+    hidden, projection = _sizes(op, stack[0])
     gates, out = BY_OPERATION[op].gates, projection or hidden
     rows, p = f"{gates}*H" if gates > 1 else "H", "P" if projection else "H"
-    for i, cell in enumerate(cells):
-        if (cell.w_hr is None) != (projection is None):
+    for i, w in enumerate(stack):
+        if (w.w_hr is None) != (projection is None):
             raise ValueError(f"{op}: only one of weights[0] and weights[{i}] has w_hr; expected all or none to")
         inputs = features if i < directions else directions * out
         source = f"{'x' if i < directions else 'the layer below'} has {inputs} features and "
@@ -116,38 +120,38 @@ def check_weights(
             "w_hr": ((out, hidden), "[P, H]", ""),
         }
         for field, (shape, axes, cause) in expectations.items():
-            if (array := getattr(cell, field)) is not None:
+            if (array := getattr(w, field)) is not None:
                 hint = f", as {cause}H is {hidden}" + _TRANSPOSED * (array.shape == shape[::-1])
-                hint += _directions_hint(cells, directions) if field == "w_ih" and i else ""
+                hint += _directions_hint(stack, directions) if field == "w_ih" and i else ""
                 checks.shape(op, f"weights[{i}].{field}", array, shape, axes, hint)
-    return cells, hidden, projection
+    return stack, hidden, projection
 
 
 _TRANSPOSED = ". It looks transposed; for Flax parameters, use jax_cudnn.interop.from_flax"
 
 
-def _directions_hint(cells: Sequence[CellWeights], directions: int) -> str:
-    """Names `bidirectional` if the second cell's input fits its other value."""
-    if directions == 1 and len(cells) % 2 == 0 and cells[1].w_ih.shape == cells[0].w_ih.shape:
+def _directions_hint(stack: Sequence[CellWeights], directions: int) -> str:
+    """Names `bidirectional` if the second entry's input fits its other value."""
+    if directions == 1 and len(stack) % 2 == 0 and stack[1].w_ih.shape == stack[0].w_ih.shape:
         return ". These look like two directions; pass bidirectional=True"
-    if directions == 2 and cells[1].w_ih.shape == cells[0].w_hh.shape:
+    if directions == 2 and stack[1].w_ih.shape == stack[0].w_hh.shape:
         return ". These look like stacked layers of one direction; pass bidirectional=False"
     return ""
 
 
-def _as_arrays(op: str, name: str, cell: CellWeights) -> CellWeights:
-    present = {field: a for field, a in cell._asdict().items() if a is not None or field in ("w_ih", "w_hh")}
+def _as_arrays(op: str, name: str, w: CellWeights) -> CellWeights:
+    present = {field: a for field, a in w._asdict().items() if a is not None or field in ("w_ih", "w_hh")}
     return CellWeights(**{field: checks.floats(op, f"{name}.{field}", a) for field, a in present.items()})
 
 
-def _sizes(op: str, cell: CellWeights) -> tuple[int, int | None]:
-    """H and the projection's size, as the first cell has them."""
-    if cell.w_hr is not None and op != "lstm":
+def _sizes(op: str, w: CellWeights) -> tuple[int, int | None]:
+    """H and the projection's size, as a stack's first entry has them."""
+    if w.w_hr is not None and not BY_OPERATION[op].may_project:
         raise ValueError(f"{op}: weights[0].w_hr is given; expected None, as only an LSTM projects")
-    field, array = ("w_hh", cell.w_hh) if cell.w_hr is None else ("w_hr", cell.w_hr)
+    field, array = ("w_hh", w.w_hh) if w.w_hr is None else ("w_hr", w.w_hr)
     if array.ndim != 2 or not array.size:
         raise ValueError(f"{op}: weights[0].{field} has shape {array.shape}; expected two axes, neither empty")
-    if cell.w_hr is not None:
+    if w.w_hr is not None:
         return array.shape[1], array.shape[0]
     is_transposed = array.shape[1] == BY_OPERATION[op].gates * array.shape[0]
     return array.shape[0 if is_transposed else 1], None

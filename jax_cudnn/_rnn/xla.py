@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,23 @@ from jax import Array, lax
 from jax_cudnn._core import numerics
 from jax_cudnn._core.types import Tree
 from jax_cudnn._rnn.cells import State
-from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._rnn.weights import CellWeights
+from jax_cudnn._rnn.problem import Problem, Weights
 
 
 def layer(
-    problem: Problem, weights: CellWeights, x: Array, state: State, lengths: Array, clear: Array | None
+    problem: Problem, weights: Weights, x: Array, state: State, lengths: Array, clear: Array | None
 ) -> tuple[Array, State]:
     """Runs one layer in all its directions."""
     rows = x.shape[0] * x.shape[1]
-    is_short = not jax.export.is_symbolic_dim(rows) and rows <= problem.hidden  # Then w_hh outweighs the projections.
-    project = _project_by_step if _defaults_to_cpu() and not is_short else _project_at_once
-    return project(problem, weights, x, state, lengths, clear)
+    is_short = not jax.export.is_symbolic_dim(rows) and rows <= problem.hidden  # Then w_hh outweighs x's shares.
+    if _defaults_to_cpu() and not is_short:
+        # x's product in each step stays in a CPU's cache. That is faster with the matrices stored transposed.
+        multiply = partial(product, problem, axes="bk,kn->bn")
+        advance = lambda w, x, state: _advance(problem, multiply, w, multiply(x, w.w_ih), state)
+        transposed = jax.tree.map(lambda w: w.mT if w.ndim == 3 else w, weights)
+        return sweep(problem, advance, transposed, jnp.stack([x] * len(problem.reverses), 2), state, lengths, clear)
+    shares = jnp.einsum("bti,dni->btdn", x, weights.w_ih, precision=problem.precision)
+    return sweep(problem, partial(_advance, problem, partial(product, problem)), weights, shares, state, lengths, clear)
 
 
 def _defaults_to_cpu() -> bool:
@@ -31,27 +35,11 @@ def _defaults_to_cpu() -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
-def _project_at_once(problem: Problem, weights: CellWeights, x: Array, *rest: Any) -> tuple[Array, State]:
-    """One large product for all inputs, which suits an accelerator."""
-    projections = jnp.einsum("bti,dni->btdn", x, weights.w_ih, precision=problem.precision)
-    return sweep(problem, partial(_advance, problem, partial(product, problem)), weights, projections, *rest)
-
-
-def _project_by_step(problem: Problem, weights: CellWeights, x: Array, *rest: Any) -> tuple[Array, State]:
-    """A product in each step, which stays in a CPU's cache. That is faster with the matrices stored transposed."""
-    multiply = partial(product, problem, axes="bk,kn->bn")
-
-    def advance(w: CellWeights, x: Array, state: State) -> State:
-        return _advance(problem, multiply, w, multiply(x, w.w_ih), state)
-
-    transposed = jax.tree.map(lambda w: w.mT if w.ndim == 3 else w, weights)
-    return sweep(problem, advance, transposed, jnp.stack([x] * len(problem.reverses), 2), *rest)
-
-
 def _advance(
-    problem: Problem, multiply: Callable[[Array, Array], Array], w: Any, projection: Array, state: State
+    problem: Problem, multiply: Callable[[Array, Array], Array], w: Weights, share: Array, state: State
 ) -> State:
-    from_x, from_h = projection.astype(w.b_ih.dtype) + w.b_ih[None], multiply(state[0], w.w_hh) + w.b_hh[None]
+    """One step of one direction, given x's share of the gates."""
+    from_x, from_h = share.astype(w.b_ih.dtype) + w.b_ih[None], multiply(state[0], w.w_hh) + w.b_hh[None]
     h, *c = step(problem, from_x, from_h, state)
     return (h if w.w_hr is None else multiply(h, w.w_hr), *c)
 
@@ -75,8 +63,8 @@ def product(problem: Problem, h: Array, w: Array, axes: str = "bk,nk->bn") -> Ar
 
 def sweep(
     problem: Problem,
-    advance: Callable[[Any, Any, State], State],
-    weights: CellWeights,
+    advance: Callable[[Weights, Tree, State], State],
+    weights: Weights,
     inputs: Tree,
     state: State,
     lengths: Array,
@@ -90,7 +78,7 @@ def sweep(
     def one_direction(d: int, reverse: bool) -> tuple[State, Array]:
         own = jax.tree.map(lambda w: w[d], weights)
 
-        def one_step(state: State, now: Any) -> tuple[State, Array]:
+        def one_step(state: State, now: tuple[Tree, Array, Array | None]) -> tuple[State, Array]:
             value, is_real, is_clear = now
             new = advance(own, value, state if is_clear is None else tuple(jnp.where(is_clear, 0, s) for s in state))
             if not problem.ragged:

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import math
+import random
 import re
-from pathlib import Path
 
 import pytest
 
+from jax_cudnn._cuda import compiler
 from jax_cudnn._rnn import choice, fused, narrow, pipelined, stepwise, teams, tiled
 from jax_cudnn._rnn.cells import BY_ACTIVATION, GRU, LSTM
 from jax_cudnn._rnn.sweep import Sweep
@@ -20,9 +21,18 @@ AMPERE_AND_LATER = [name for name in GPUS if name != "T4"]
 
 
 def sweep_of(
-    hidden, dtype="bfloat16", clusters=True, batch=1, steps=200, backward=False, groups=1, cell="lstm", directions=1
+    hidden,
+    dtype="bfloat16",
+    clusters=True,
+    batch=1,
+    steps=200,
+    backward=False,
+    groups=1,
+    cell="lstm",
+    directions=1,
+    **options,
 ):
-    case = Case(cell, dtype, batch, steps, hidden, hidden, reverses=FLAGS[:directions])
+    case = Case(cell, dtype, batch, steps, hidden, hidden, reverses=FLAGS[:directions], **options)
     return Sweep(problem_of(case, clusters), groups, batch, hidden, backward)
 
 
@@ -59,11 +69,11 @@ def test_tilings_cover_the_weights_and_the_units_within_the_limits(name):
     for hidden, dtype, backward, cell in itertools.product((*WIDTHS, 1150, 2048), DTYPES, FLAGS, ("lstm", "relu")):
         sweep = sweep_of(hidden, dtype, batch=1000, backward=backward, cell=cell)
         for plan in tiled.plans(sweep, gpu):
-            tiling, places, count = plan.tiling, sweep.even_places, count + 1
+            tiling, gates, count = plan.tiling, sweep.padded_gates, count + 1
             assert hidden <= tiling.width <= tiling.blocks * tiling.units
-            assert tiling.width * sweep.sums(places) <= tiling.groups * tiling.outputs
-            depth = tiling.slices * tiling.layers * tiling.chunks * 64
-            assert tiling.width * sweep.factors(places) * sweep.element_bytes <= depth
+            assert tiling.width * sweep.sums(gates) <= tiling.panels * tiling.outputs
+            depth = tiling.slices * tiling.warp_slices * tiling.chunks * 64
+            assert tiling.width * sweep.factors(gates) * sweep.element_bytes <= depth
             assert plan.grid.cooperative and 1 <= plan.grid.wave * tiling.blocks <= gpu.multiprocessors
             assert plan.grid.shared_bytes <= gpu.shared_bytes_per_block
     assert count > 1000
@@ -138,9 +148,9 @@ def test_too_little_shared_memory_rules_out_the_cluster_and_then_the_team():
     assert not list(teams.plans(sweep_of(1536, backward=True), gpu))
 
 
-@pytest.mark.parametrize("name, dtype", [("T4", "float16"), ("T4", "float32"), ("T4", "float64")])
-def test_without_matrix_instructions_the_plan_is_stepwise(name, dtype):
-    with planning_for(GPUS[name]):
+@pytest.mark.parametrize("dtype", [*DTYPES, "float64"])
+def test_without_matrix_instructions_the_plan_is_stepwise(dtype):
+    with planning_for(GPUS["T4"]):
         assert list(choice.fitting(sweep_of(64, dtype))) == ["stepwise"]
 
 
@@ -162,10 +172,23 @@ def test_a_launch_has_fewer_than_2_to_the_32_steps_in_all():
     assert fused._takes(problem, 1, 127) and not fused._takes(problem, 2, 64)
 
 
-def test_the_kernels_number_the_cells_as_python_does():
-    header = (Path(fused.__file__).parent / "kernels" / "sweep.cuh").read_text()
-    names = re.search(r"enum class Cell \{ (.*) \}", header)[1].split(", ")
+def test_each_cell_names_its_own_kernels():
     cells = {"lstm": LSTM, "gru": GRU, **BY_ACTIVATION}
-    assert {f"k{name.title()}": cell.in_kernels for name, cell in cells.items()} == dict(
-        zip(names, range(4), strict=True)
-    )
+    assert [cell.in_kernels for cell in cells.values()] == [f"k{name.title()}" for name in cells]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("kind", [narrow, teams, tiled, pipelined], ids=lambda kind: kind.__name__)
+def test_plans_give_the_resources_that_their_kernels_need(kind):
+    """Each kernel asserts this as it compiles. Its layout alone compiles quickly, so many more fit in here."""
+    gpu, names = GPUS["H100"], set()
+    for hidden, dtype, precision, clusters, backward, cell in itertools.product(
+        (8, 40, 129, 384, 700, 2600), (*DTYPES, "float64"), (None, "highest"), FLAGS, FLAGS, ("lstm", "gru", "relu")
+    ):
+        sweep = sweep_of(hidden, dtype, clusters, backward=backward, cell=cell, precision=precision)
+        names |= {plan.kernel for plan in kind.plans(sweep, gpu) if kind is teams or not sweep.is_double}
+    lines = [f'#include "_rnn/kernels/{kind.__name__.split(".")[-1]}.cuh"', "using namespace jax_cudnn;"]
+    for name in random.Random(0).sample(sorted(names), 100):
+        body, given = re.fullmatch(r"rnn::\w+<(.*>), (?:\d, )?(rnn::Resources.*)>", name).groups()
+        lines.append(f"static_assert({body}::kResources == {given});")
+    compiler.build("\n".join([*lines, "__global__ void Empty() {}", ""]), "Empty", gpu)

@@ -1,9 +1,10 @@
-// The cells: all that differs between an LSTM, a GRU and a plain RNN.
+// One step of one unit of an LSTM, a GRU or a plain RNN.
 //
-// Every cell has a memory c, which outside an LSTM is just h before rounding. The forward pass saves each step's
-// derivatives rather than its gates, so the backward pass is one linear recurrence for all cells:
+// Every cell has a state c, which outside an LSTM is just h before rounding. The forward pass saves each step's
+// derivatives rather than its gates: a *slope* for each gate, and in a gated cell two *carries*, which scale the
+// gradient on its way to the step before. So the backward pass is one linear recurrence for all cells:
 //
-//   dc += dh * to_memory;   dgates = dc * slopes, but an LSTM's last is dh * slope;   dc *= 1 - forgotten
+//   dc += dh * h_to_c;   dgates = dc * slopes, but an LSTM's last is dh * slope;   dc *= 1 - forgotten
 #pragma once
 
 #include "_cuda/kernels/approximate.cuh"
@@ -37,11 +38,11 @@ __device__ SumOf<E> Sigmoid(SumOf<E> x) {
   }
 }
 
-// A gated cell saves two carries beside its slopes. They lie within 0..1, where float16 is the finer 16-bit type.
+// The carries lie within 0..1, where float16 is the finer 16-bit type.
 enum Carry {
-  kToMemory,           // In an LSTM.
-  kReset = kToMemory,  // In a GRU, where it scales the gradient of h's share of the last gate.
-  kForgotten,          // Saved in place of the share kept, which is often too near 1 for 16 bits.
+  kHToC,           // In an LSTM: the derivative of h by c.
+  kReset = kHToC,  // In a GRU, where it scales the gradient of h's share of the last gate.
+  kForgotten,      // One less the forget gate, which itself is often too near 1 for 16 bits.
 };
 
 // A carry travels in the bits of an element.

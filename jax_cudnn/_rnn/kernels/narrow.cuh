@@ -1,14 +1,14 @@
 // Sweeps for narrow layers. A team serves up to four rows, and each warp has all the weights of its 8 units in
-// registers, so a step has only one wait. What a step need not wait for stays off its path:
+// registers, so a step has only one wait. Loads and stores stay off the critical path. sweep.cuh has the words.
 //
-//   InBlock     The team is one block, and the wait a barrier. As many warps again fetch and store.
+//   InBlock     The team is one block, and the wait a barrier. As many warps again only fetch and store.
 //   InCluster   Each warp sends its factors to all blocks, and fetches and stores while they travel.
 //
 //                    +--> warp 0: product, and advance units 0..7 ---+
 //   all factors -----+--> warp 1: product, and advance units 8..15 --+--> one wait --> all factors of the next step
 //                    +--> ...                                      --+
 //
-// Lane l has unit l / 4 of row l % 4. Rows past a team's kRows stand for none.
+// Lane l has unit l / 4 of row l % 4. Lanes whose row is past a team's kRows store nothing.
 #pragma once
 
 #include "_cuda/kernels/team.cuh"
@@ -28,8 +28,8 @@ struct NarrowFactors {
   __device__ static int Offset(int row, unsigned byte) { return FactorOffset<kNarrowRows, kColumnBytes>(row, byte); }
 };
 
-// One lane's sums, from the matrix instruction. It leaves just those in that lane, if each row fills two of its 8
-// columns:
+// The product on tensor cores (mma.sync). Each row fills two of the instruction's 8 columns, so that every lane ends up
+// with its own unit's sums, and needs no shuffle:
 //
 //   four sums for a unit   two bands hold the gates, and a row's second column repeats its first
 //   one sum for a unit     one band holds the even and the odd chunks of the depth, and so do a row's two columns
@@ -142,20 +142,21 @@ struct InBlock {
     uint4 factors[2][Factors::kCapacity / 16];
     typename Stage::Memory stage;
   };
+  static constexpr Resources kResources = {.threads = kThreads, .shared_bytes = sizeof(Memory)};
 
-  __device__ static void Run(const Sweep& sweep, const TeamRows<kRows>& team, const Clock& clock, Memory& memory) {
-    const int steps = clock.steps + kBackward;
+  __device__ static void Run(const Sweep& sweep, const TeamRows<kRows>& team, const StepOrder& order, Memory& memory) {
+    const int steps = order.steps + kBackward;
     ZeroShared(reinterpret_cast<char*>(memory.factors), sizeof memory.factors);
     __syncthreads();
     if (__shfl_sync(~0u, threadIdx.x, 0) >= kItems) {
-      const Stage stage(memory.stage, sweep, clock, team, 0, threadIdx.x - kItems);
+      const Stage stage(memory.stage, sweep, order, team, 0, threadIdx.x - kItems);
       stage.AwaitFirst();
       SyncRoles();
       for (int n = 0; n < steps; ++n) {
         stage.AwaitNext();
         SyncRoles();
         stage.Refill(n);
-        if (n < clock.steps) stage.Flush(n);
+        if (n < order.steps) stage.Flush(n);
       }
       return;
     }
@@ -174,12 +175,12 @@ struct InBlock {
 #pragma unroll kAhead
     for (int n = 0; n < steps; ++n) {
       const auto sums = product(memory.factors[n & 1]);
-      const auto output = units.Advance(sweep, clock(n), Stage::Take(memory.stage, n, item), sums.at);
+      const auto output = units.Advance(sweep, order.Time(n), Stage::Take(memory.stage, n, item), sums.at);
       share(n + 1);
       Stage::Put(memory.stage, n, item, output);
       SyncRoles();
     }
-    Finish(sweep, clock, units);
+    Finish(sweep, order, units);
   }
 
   // Unlike __syncthreads, it may stand in two branches.
@@ -199,15 +200,16 @@ struct InCluster {
     Pack<typename Units::E, Units::kFactors> outboxes[kWarps][kNarrowRows][8];
     typename Stage::Memory stages[kWarps];
   };
+  static constexpr Resources kResources = {.threads = kThreads, .shared_bytes = sizeof(Memory)};
 
-  __device__ static void Run(const Sweep& sweep, const TeamRows<kRows>& team, const Clock& clock, Memory& memory) {
+  __device__ static void Run(const Sweep& sweep, const TeamRows<kRows>& team, const StepOrder& order, Memory& memory) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, in_team = blockIdx.x * kWarps + warp;
     const int row = lane % kNarrowRows, unit = in_team * 8 + lane / kNarrowRows;
-    const int steps = clock.steps + kBackward;
+    const int steps = order.steps + kBackward;
     Units units;
     units.Begin(sweep, team.weight_set, team.Row(row), unit);
     auto& staged = memory.stages[warp];
-    const Stage stage(staged, sweep, clock, team, in_team * 8, lane);
+    const Stage stage(staged, sweep, order, team, in_team * 8, lane);
     const int item = Stage::IndexOf(row, lane / kNarrowRows);
     const Product product(sweep, team.weight_set, unit);
 
@@ -233,7 +235,7 @@ struct InCluster {
       const auto input = Stage::Take(staged, n, item);
       stage.AwaitNext();
       exchange.Receive(n);
-      const auto output = units.Advance(sweep, clock(n), input, product(memory.factors[n & 1]).at);
+      const auto output = units.Advance(sweep, order.Time(n), input, product(memory.factors[n & 1]).at);
       send(n + 1);
       stage.Refill(n), stage.Flush(n - 1);
       Stage::Put(staged, n, item, output);
@@ -241,19 +243,19 @@ struct InCluster {
     exchange.Receive(steps);  // No message may still be on its way when a block leaves.
     __syncwarp();
     if (!kBackward) stage.Flush(steps - 1);
-    Finish(sweep, clock, units);
+    Finish(sweep, order, units);
   }
 };
 
-template <typename Kernel, int kSharedBytes>
+template <typename Kernel, Resources kGiven>
 __global__ __launch_bounds__(Kernel::kThreads, 1) void NarrowSweep(const __grid_constant__ Sweep sweep,
                                                                    int first_team) {
-  static_assert(sizeof(typename Kernel::Memory) == kSharedBytes);
+  static_assert(Kernel::kResources == kGiven);
   extern __shared__ uint4 shared[];
   const TeamRows<Kernel::kRows> team(first_team, sweep.batch);
-  const Clock clock(sweep, team.weight_set, Kernel::kBackward,
-                    LongestRow(sweep, team.weight_set, team.first, Kernel::kRows));
-  Kernel::Run(sweep, team, clock, *reinterpret_cast<typename Kernel::Memory*>(shared));
+  const StepOrder order(sweep, team.weight_set, Kernel::kBackward,
+                        LongestRow(sweep, team.weight_set, team.first, Kernel::kRows));
+  Kernel::Run(sweep, team, order, *reinterpret_cast<typename Kernel::Memory*>(shared));
 }
 
 }  // namespace jax_cudnn::rnn

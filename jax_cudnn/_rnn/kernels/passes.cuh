@@ -1,25 +1,39 @@
 // A thread's work in either pass, apart from the product: kCount neighbouring units of one row.
 //
-// Both passes have one form. In each step the units give *factors*, the weights turn all units' factors into *sums*,
-// and the units advance on their own sums. Forward, a unit gives h and gets its gates. Backward, it gives its gates'
-// gradients and gets dh; there one more step, which is nowhere live, collects the initial state's gradient. In a
-// product, a unit's factors lie side by side, and so do its sums.
+// ForwardUnits and BackwardUnits have one interface, so most kernels are written once for both:
+//
+//   Begin --> FactorsOf --> the kernel's product --> Advance --> End
+//                 ^                                     |
+//                 +-------------------------------------+--> ResultsOf
+//
+// In a product, a unit's factors lie side by side, and so do its sums. Backward, one more step, which is live in no
+// row, collects the initial state's gradient.
 //
 // A step also reads an Input and writes Results, each some parts of the sweep's arrays. transfer.cuh moves those.
 #pragma once
 
 #include "_cuda/kernels/product.cuh"
 #include "_rnn/kernels/cells.cuh"
-#include "_rnn/kernels/track.cuh"
+#include "_rnn/kernels/indexing.cuh"
 
 namespace jax_cudnn::rnn {
 
 using namespace team;
 
+// The values of `value_of(0)` and on, as T.
+template <typename T, int kCount>
+__device__ Pack<T, kCount> Packed(auto value_of) {
+  Pack<T, kCount> pack;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pack.at[i] = T(value_of(i));
+  return pack;
+}
+
+// What kCount units read or write in one step.
 template <typename E, int kCount, int kParts>
-struct Record {
+struct StepValues {
   Pack<E, kCount> parts[kParts];
-  int clear;  // Of an input.
+  int clear;  // In an Input: whether the step is entered with a zero state.
 };
 
 // Forward h and c, and backward their gradients. Only a GRU needs h between two live steps, so `with_h` may be false
@@ -29,16 +43,17 @@ struct State {
   using Values = Pack<SumOf<E>, kCount>;
   Values h, c;
 
-  __device__ void Load(const Sweep& sweep, const Track<kLayer.hidden>& track, bool with_h) {
-    const int64_t own = track.InState(sweep) / kCount;
-    h = track.Exists() && (with_h || kLayer.cell == Cell::kGru) ? static_cast<const Values*>(sweep.h0)[own] : Values{};
-    c = track.Exists() && kLayer.cell == Cell::kLstm ? static_cast<const Values*>(sweep.c0)[own] : Values{};
+  __device__ void Load(const Sweep& sweep, const Indexer<kLayer.hidden>& indexer, bool with_h) {
+    const int64_t own = indexer.InState(sweep) / kCount;
+    h = indexer.Exists() && (with_h || kLayer.cell == Cell::kGru) ? static_cast<const Values*>(sweep.h0)[own]
+                                                                  : Values{};
+    c = indexer.Exists() && kLayer.cell == Cell::kLstm ? static_cast<const Values*>(sweep.c0)[own] : Values{};
   }
 
-  __device__ void Store(const Sweep& sweep, const Track<kLayer.hidden>& track, bool with_h) const {
-    const int64_t own = track.InState(sweep) / kCount;
-    if (track.Exists() && (with_h || kLayer.cell == Cell::kGru)) static_cast<Values*>(sweep.h1)[own] = h;
-    if (track.Exists() && kLayer.cell == Cell::kLstm) static_cast<Values*>(sweep.c1)[own] = c;
+  __device__ void Store(const Sweep& sweep, const Indexer<kLayer.hidden>& indexer, bool with_h) const {
+    const int64_t own = indexer.InState(sweep) / kCount;
+    if (indexer.Exists() && (with_h || kLayer.cell == Cell::kGru)) static_cast<Values*>(sweep.h1)[own] = h;
+    if (indexer.Exists() && kLayer.cell == Cell::kLstm) static_cast<Values*>(sweep.c1)[own] = c;
   }
 };
 
@@ -49,11 +64,11 @@ class ForwardUnits {
   using Real = SumOf<E>;
   static constexpr bool kBackward = false, kClears = kLayer.clears;
   static constexpr int kHidden = kLayer.hidden, kGates = kLayer.Gates(), kCount = kUnitCount;
-  static constexpr int kFactors = 1, kSums = kLayer.places;  // Of a unit.
+  static constexpr int kFactors = 1, kSums = kLayer.padded_gates;  // Of a unit.
   static constexpr int kInputs = kGates, kResults = 1 + kLayer.saves * (kGates + kLayer.Carries());
 
-  using Input = Record<E, kCount, kInputs>;
-  using Results = Record<E, kCount, kResults>;
+  using Input = StepValues<E, kCount, kInputs>;
+  using Results = StepValues<E, kCount, kResults>;
   __device__ static Part InputPart(const Sweep& sweep, int i) { return {sweep.input, kGates, i}; }
   __device__ static Part ResultPart(const Sweep& sweep, int i) {
     if (i == 0) return {sweep.output, 1, 0};
@@ -66,9 +81,9 @@ class ForwardUnits {
     bool is_live;
   };
 
-  Track<kHidden> track;
+  Indexer<kHidden> indexer;
 
-  // Of an even output and the next, in a matrix [G, D, N, H, kDepth].
+  // 16 bytes of the weights of an even output and of the next, in a matrix [G, D, N, H, kDepth].
   template <int kDepth = kHidden>
   __device__ static TwoOutputs Weights(const void* matrix, int weight_set, unsigned output, unsigned depth) {
     auto fetch = [&](unsigned output) {
@@ -80,26 +95,26 @@ class ForwardUnits {
     return {fetch(output), fetch(output + 1)};
   }
 
-  // A row past the batch stands for none.
+  // Loads the state and the biases. With a row past the batch, nothing is ever stored.
   __device__ void Begin(const Sweep& sweep, int weight_set, int row, int unit, bool with_h = true) {
-    track = {sweep, weight_set, row, unit};
-    state_.Load(sweep, track, with_h);
+    indexer = {sweep, weight_set, row, unit};
+    state_.Load(sweep, indexer, with_h);
     clip_ = sweep.clip;
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
-      const int64_t at = ((int64_t{weight_set} * kGates + gate) * kHidden + track.Unit()) / kCount;
+      const int64_t at = ((int64_t{weight_set} * kGates + gate) * kHidden + indexer.Unit()) / kCount;
       const auto of_x = static_cast<const Pack<E, kCount>*>(sweep.b_ih)[at];
       const auto of_h = static_cast<const Pack<E, kCount>*>(sweep.b_hh)[at];
 #pragma unroll
       for (int u = 0; u < kCount; ++u) {
-        bias_[u][gate] = IsSplit(gate) ? Real(of_x.at[u]) : Real(of_x.at[u]) + Real(of_h.at[u]);
-        if (IsSplit(gate)) bias_[u][gate + 1] = of_h.at[u];
+        bias_[u][gate] = KeepsSharesApart(gate) ? Real(of_x.at[u]) : Real(of_x.at[u]) + Real(of_h.at[u]);
+        if (KeepsSharesApart(gate)) bias_[u][gate + 1] = of_h.at[u];
       }
     }
   }
 
   __device__ Output Advance(const Sweep& sweep, int time, const Input& input, const Real (&sums)[kCount * kSums]) {
-    const bool is_live = track.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
+    const bool is_live = indexer.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
     Output output;
     output.is_live = is_live;
 #pragma unroll
@@ -108,8 +123,8 @@ class ForwardUnits {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
         gates[gate] = bias_[u][gate] + input.parts[gate].at[u];
-        if (IsSplit(gate)) gates[gate + 1] = bias_[u][gate + 1];
-        if (!clear) gates[gate + IsSplit(gate)] += sums[u * kSums + gate];
+        if (KeepsSharesApart(gate)) gates[gate + 1] = bias_[u][gate + 1];
+        if (!clear) gates[gate + KeepsSharesApart(gate)] += sums[u * kSums + gate];
       }
       Real &h = state_.h.at[u], &c = state_.c.at[u];
       const Real next = output.steps[u].Advance(gates, clear ? 0 : kLayer.cell == Cell::kLstm ? c : h, clip_);
@@ -136,11 +151,11 @@ class ForwardUnits {
     return results;
   }
 
-  __device__ void End(const Sweep& sweep, bool with_h = true) { state_.Store(sweep, track, with_h); }
+  __device__ void End(const Sweep& sweep, bool with_h = true) { state_.Store(sweep, indexer, with_h); }
 
  private:
-  // Whether x's share and h's stay apart.
-  static constexpr bool IsSplit(int gate) { return kLayer.cell == Cell::kGru && gate == 2; }
+  // A GRU scales h's share of its last gate before it adds x's.
+  static constexpr bool KeepsSharesApart(int gate) { return kLayer.cell == Cell::kGru && gate == 2; }
 
   State<E, kLayer, kCount> state_;
   Real bias_[kCount][4], clip_;
@@ -155,25 +170,25 @@ class BackwardUnits {
   using Real = SumOf<E>;
   static constexpr bool kBackward = true, kClears = kLayer.clears;
   static constexpr int kHidden = kLayer.hidden, kGates = kLayer.Gates(), kCount = kUnitCount;
-  static constexpr int kFactors = kLayer.places, kSums = 1;
+  static constexpr int kFactors = kLayer.padded_gates, kSums = 1;
   static constexpr int kDy = kGates, kCarries = kDy + 1;  // The slopes come first.
   static constexpr int kInputs = kCarries + kLayer.Carries(), kResults = kIsGru ? 2 * kGates : kGates;
 
-  using Input = Record<E, kCount, kInputs>;
-  using Results = Record<E, kCount, kResults>;
+  using Input = StepValues<E, kCount, kInputs>;
+  using Results = StepValues<E, kCount, kResults>;
   __device__ static Part InputPart(const Sweep& sweep, int i) {
     if (i == kDy) return {sweep.input, 1, 0};
     return i < kDy ? Part{sweep.slopes, kGates, i} : Part{sweep.carries, 2, i - kCarries};
   }
   __device__ static Part ResultPart(const Sweep& sweep, int i) {
-    return i < kGates ? Part{sweep.output, kGates, i} : Part{sweep.of_h, kGates, i - kGates};
+    return i < kGates ? Part{sweep.output, kGates, i} : Part{sweep.h_share, kGates, i - kGates};
   }
 
   using Output = Results;
 
-  Track<kHidden> track;
+  Indexer<kHidden> indexer;
 
-  // Of an even unit and the next, which are two neighbouring columns of w_hh.
+  // 16 bytes of the weights of an even unit and of the next, which are two neighbouring columns of w_hh.
   __device__ static TwoOutputs Weights(const void* w_hh, int weight_set, unsigned output, unsigned depth) {
     constexpr int kEach = 16 / sizeof(E);
     using Two = Conditional<sizeof(E) == 2, uint32_t, Conditional<sizeof(E) == 4, uint64_t, uint4>>;
@@ -192,19 +207,19 @@ class BackwardUnits {
   }
 
   __device__ void Begin(const Sweep& sweep, int weight_set, int row, int unit, bool with_h = true) {
-    track = {sweep, weight_set, row, unit};
-    state_.Load(sweep, track, with_h);
+    indexer = {sweep, weight_set, row, unit};
+    state_.Load(sweep, indexer, with_h);
   }
 
   __device__ Output Advance(const Sweep& sweep, int time, const Input& input, const Real (&sums)[kCount * kSums]) {
-    const bool is_live = track.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
+    const bool is_live = indexer.At(sweep, time).is_live, clear = kLayer.clears && input.clear;
     Output output;
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
       auto carry = [&](Carry which) { return UnpackCarry(input.parts[(kCarries + which) % kInputs].at[u]); };
       Real &dh = state_.h.at[u], &dc = state_.c.at[u];
       const Real to_h = dh + (is_live ? Real(input.parts[kDy].at[u]) : 0) + sums[u];
-      const Real to_c = kIsLstm ? to_h * carry(kToMemory) + dc : kIsGru ? to_h + dc : to_h;
+      const Real to_c = kIsLstm ? to_h * carry(kHToC) + dc : kIsGru ? to_h + dc : to_h;
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
         const Real of_x = (gate == 3 ? to_h : to_c) * input.parts[gate].at[u];
@@ -225,7 +240,7 @@ class BackwardUnits {
   __device__ void End(const Sweep& sweep, bool with_h = true) {
 #pragma unroll
     for (int u = 0; u < kCount && kIsGru; ++u) state_.h.at[u] += state_.c.at[u];
-    state_.Store(sweep, track, with_h);
+    state_.Store(sweep, indexer, with_h);
   }
 
  private:

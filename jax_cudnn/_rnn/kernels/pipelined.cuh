@@ -1,13 +1,14 @@
-// A sweep for large batches on Hopper, made as a matrix product is: the tensor memory accelerator (TMA) brings the
-// rows' factors through a ring in shared memory, and a warpgroup multiplies 64 rows at once (wgmma).
+// A sweep for large batches on Hopper, built as a warp-specialized GEMM. A producer thread has the tensor memory
+// accelerator (TMA) bring the rows' factors through a ring of stages in shared memory, each 64 rows by one *line* of
+// 128 bytes. A consumer warpgroup multiplies them (wgmma), and advances its units. sweep.cuh has the words.
 //
 //                   block 0      block 1       A block keeps its units' weights in shared memory. It has one or two
-//   rows 0..63    [ warpgroup ] [ warpgroup ]  warpgroups, which never wait for each other. So one multiplies while
+//   rows 0..63    [ warpgroup ] [ warpgroup ]  consumers, which never wait for each other. So one multiplies while
 //   rows 64..127  [ warpgroup ] [ warpgroup ]  the other advances its units, or waits for its message.
 //
-// Factors go through global memory, where a counter says when all are there. Each warpgroup has a thread that waits for
-// that and starts the copies. Forward, the warpgroup may meanwhile multiply x by w_ih, whose result then never goes to
-// memory. Lane l of a warp has rows l / 4 and l / 4 + 8 of the warp's 16, and a quarter of the block's units.
+// Factors go through global memory, where a counter tells each consumer's producer when all are there. Forward, the
+// consumer may meanwhile multiply x by w_ih, whose result then never goes to memory. Lane l of a warp has rows l / 4
+// and l / 4 + 8 of the warp's 16, and a quarter of the block's units, in vectors of kCount neighbours.
 #pragma once
 
 #include "_cuda/kernels/hopper.cuh"
@@ -21,12 +22,12 @@ using hopper::kLineBytes;
 
 // As pipelined.py chose it.
 struct Pipeline {
-  int units, warpgroups;  // Of a block.
+  int units, warpgroups;  // Of a block. The warpgroups are its consumers; one more holds the producers.
   int stages;             // Of a warpgroup's ring.
   int features;           // Of x, or 0 if its share of the gates is given.
 };
 
-struct Streams {
+struct Operands {
   TensorMap factors;  // [the wave's warpgroups * 2 buffers, 64 rows, H * factors]
   TensorMap x;        // [G * B, T, features]
   const void* w_ih;   // [G, D, N, H, features]
@@ -35,30 +36,33 @@ struct Streams {
   int first_team;
 };
 
-template <typename Units, Pipeline kShape>
+template <typename Units, Pipeline kPipeline>
 struct Pipelined {
   using E = typename Units::E;
-  static constexpr int kRows = 64, kGroups = kShape.warpgroups, kThreads = 128 * (kGroups + 1);
-  static constexpr int kUnits = kShape.units, kCount = Units::kCount, kRuns = kUnits / 4 / kCount;
+  static constexpr int kRows = 64, kWarpgroups = kPipeline.warpgroups, kThreads = 128 * (kWarpgroups + 1);
+  static constexpr int kUnits = kPipeline.units, kCount = Units::kCount, kVectors = kUnits / 4 / kCount;
   static constexpr int kColumns = kUnits * Units::kSums, kDepth = Units::kHidden * Units::kFactors;
   static constexpr int kLineDepth = kLineBytes / sizeof(E), kStageBytes = kRows * kLineBytes;
-  static constexpr int kInputLines = CeilDiv(kShape.features, kLineDepth), kLines = CeilDiv(kDepth, kLineDepth);
+  static constexpr int kInputLines = CeilDiv(kPipeline.features, kLineDepth), kLines = CeilDiv(kDepth, kLineDepth);
 
   struct Memory {
     uint4 weights[kLines + kInputLines][kColumns][kLineBytes / 16];
-    uint4 stages[kGroups][kShape.stages][kStageBytes / 16];
-    uint64_t full[kGroups][kShape.stages], empty[kGroups][kShape.stages];
+    uint4 stages[kWarpgroups][kPipeline.stages][kStageBytes / 16];
+    uint64_t full[kWarpgroups][kPipeline.stages], empty[kWarpgroups][kPipeline.stages];
   };
+  static constexpr Resources kResources = {.threads = kThreads,
+                                           .shared_bytes = hopper::kSwizzleBytes + sizeof(Memory),
+                                           .factor_bytes = kWarpgroups * kRows * kDepth * sizeof(E)};
 
-  using Ring = hopper::Ring<kShape.stages, kStageBytes>;
+  using Ring = hopper::Ring<kPipeline.stages, kStageBytes>;
 
-  // The m-th unit of the lanes whose number leaves this remainder by 4. They come in runs of neighbours.
+  // The m-th unit of the lanes with l % 4 == quarter.
   __device__ static int UnitOf(int quarter, int m) {
     return blockIdx.x * kUnits + (m / kCount * 4 + quarter) * kCount + m % kCount;
   }
 
   // A column is one sum of one unit. They are ordered so that wgmma leaves each lane its own units' sums.
-  __device__ static void LoadWeights(const Sweep& sweep, const Streams& streams, int weight_set, Memory& memory) {
+  __device__ static void LoadWeights(const Sweep& sweep, const Operands& operands, int weight_set, Memory& memory) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < sizeof memory.weights / 16; i += kThreads) {
       const int piece = i % 8, column = i / 8 % kColumns, line = i / 8 / kColumns, within = column % kUnits;
@@ -67,7 +71,8 @@ struct Pipelined {
         const unsigned depth = line * kLineDepth + piece * (16 / sizeof(E));
         if constexpr (kInputLines > 0) {
           const unsigned feature = depth - kLines * kLineDepth;
-          if (line >= kLines) return Units::template Weights<kShape.features>(streams.w_ih, weight_set, pair, feature);
+          if (line >= kLines)
+            return Units::template Weights<kPipeline.features>(operands.w_ih, weight_set, pair, feature);
         }
         return Units::Weights(sweep.w_hh, weight_set, pair, depth);
       });
@@ -76,64 +81,66 @@ struct Pipelined {
     hopper::PublishShared();
   }
 
-  __device__ static void Run(const Sweep& sweep, const Streams& streams, Memory& memory) {
+  __device__ static void Run(const Sweep& sweep, const Operands& operands, Memory& memory) {
     const int warp = WarpIndex();
-    const bool copies = warp >= 4 * kGroups;
-    const int group = copies ? warp % kGroups : warp / 4, in_wave = blockIdx.y * kGroups + group;
-    const TeamRows<kGroups * kRows> team(streams.first_team, sweep.batch);
-    const int first_row = team.first + group * kRows;
-    const Clock clock(sweep, team.weight_set, Units::kBackward, LongestRow(sweep, team.weight_set, first_row, kRows));
-    const Counter counter{streams.counters + in_wave * (kCounterBytes / sizeof(unsigned))};
+    const bool is_producer = warp >= 4 * kWarpgroups;
+    const int warpgroup = is_producer ? warp % kWarpgroups : warp / 4, in_wave = blockIdx.y * kWarpgroups + warpgroup;
+    const TeamRows<kWarpgroups * kRows> team(operands.first_team, sweep.batch);
+    const int first_row = team.first + warpgroup * kRows;
+    const StepOrder order(sweep, team.weight_set, Units::kBackward,
+                          LongestRow(sweep, team.weight_set, first_row, kRows));
+    const Counter counter{operands.counters + in_wave * (kCounterBytes / sizeof(unsigned))};
     if (threadIdx.x == 0) {
       const Barrier full{SharedAddress(memory.full)}, empty{SharedAddress(memory.empty)};
-      for (int i = 0; i < kGroups * kShape.stages; ++i) full[i].Init(1), empty[i].Init(4);
+      for (int i = 0; i < kWarpgroups * kPipeline.stages; ++i) full[i].Init(1), empty[i].Init(4);
     }
-    LoadWeights(sweep, streams, team.weight_set, memory);
+    LoadWeights(sweep, operands, team.weight_set, memory);
     __syncthreads();
 
-    Ring ring{
-        {SharedAddress(memory.full[group])}, {SharedAddress(memory.empty[group])}, SharedAddress(memory.stages[group])};
-    if (copies) {
-      if constexpr (kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    Ring ring{{SharedAddress(memory.full[warpgroup])},
+              {SharedAddress(memory.empty[warpgroup])},
+              SharedAddress(memory.stages[warpgroup])};
+    if (is_producer) {
+      if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
       const int row = team.weight_set / sweep.directions * sweep.batch + first_row;
-      if (warp < 5 * kGroups && threadIdx.x % 32 == 0) Copy(streams, clock, counter, row, in_wave, ring);
+      if (warp < 5 * kWarpgroups && threadIdx.x % 32 == 0) Produce(operands, order, counter, row, in_wave, ring);
     } else {
-      if constexpr (kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
       const int row = warp % 4 * 16 + threadIdx.x % 32 / 4;
-      Compute(sweep, streams, clock, counter, team.weight_set, first_row + row, 2 * in_wave * kRows + row, ring,
+      Consume(sweep, operands, order, counter, team.weight_set, first_row + row, 2 * in_wave * kRows + row, ring,
               memory);
     }
   }
 
-  __device__ static void Copy(const Streams& streams, const Clock& clock, Counter counter, int row, int in_wave,
-                              Ring& ring) {
+  __device__ static void Produce(const Operands& operands, const StepOrder& order, Counter counter, int row,
+                                 int in_wave, Ring& ring) {
     auto load = [&](const TensorMap& map, int lines, int second, int third) {
 #pragma unroll 1
       for (int line = 0; line < lines; ++line, ring.Advance()) {
         hopper::Load(ring.Stage(), map, ring.StartFilling(), line * kLineDepth, second, third);
       }
     };
-    for (int n = 0; n < clock.steps + Units::kBackward; ++n) {
-      load(streams.x, kInputLines, clock(n), row);
+    for (int n = 0; n < order.steps + Units::kBackward; ++n) {
+      load(operands.x, kInputLines, order.Time(n), row);
       counter.Await((n + 1u) * 4 * gridDim.x);
       hopper::PublishGlobal();
-      load(streams.factors, kLines, 0, 2 * in_wave + n % 2);
+      load(operands.factors, kLines, 0, 2 * in_wave + n % 2);
     }
   }
 
   // `row` is the first of this thread's two.
-  __device__ static void Compute(const Sweep& sweep, const Streams& streams, const Clock& clock, Counter counter,
+  __device__ static void Consume(const Sweep& sweep, const Operands& operands, const StepOrder& order, Counter counter,
                                  int weight_set, int row, int row_in_outbox, Ring& ring, const Memory& memory) {
     const int quarter = threadIdx.x % 4;
-    Units units[2][kRuns];
+    Units units[2][kVectors];
     auto for_each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < 2 * kRuns; ++i) visit(i / kRuns, i % kRuns);
+      for (int i = 0; i < 2 * kVectors; ++i) visit(i / kVectors, i % kVectors);
     };
-    auto send = [&](int n, int half, int run) {
-      const int unit = UnitOf(quarter, run * kCount), line = row_in_outbox + (n & 1) * kRows;
-      E* const to = static_cast<E*>(streams.outbox) + (line + 8 * half) * kDepth + unit * Units::kFactors;
-      const auto factors = FactorsOf(units[half][run]);
+    auto send = [&](int n, int half, int vector) {
+      const int unit = UnitOf(quarter, vector * kCount), in_outbox = row_in_outbox + (n & 1) * kRows;
+      E* const to = static_cast<E*>(operands.outbox) + (in_outbox + 8 * half) * kDepth + unit * Units::kFactors;
+      const auto factors = FactorsOf(units[half][vector]);
       if (unit < Units::kHidden) *reinterpret_cast<Pack<E, kCount * Units::kFactors>*>(to) = factors;
     };
     auto publish = [&] {
@@ -168,47 +175,47 @@ struct Pipelined {
     };
     auto sum_of = [&](int half, int m, int sum) { return sums[0][(sum * kUnits / 8 + m / 2) * 4 + half * 2 + m % 2]; };
 
-    for_each([&](int half, int run) {
-      units[half][run].Begin(sweep, weight_set, row + 8 * half, UnitOf(quarter, run * kCount));
-      send(0, half, run);
+    for_each([&](int half, int vector) {
+      units[half][vector].Begin(sweep, weight_set, row + 8 * half, UnitOf(quarter, vector * kCount));
+      send(0, half, vector);
     });
     publish();
-    for (int n = 0; n < clock.steps + Units::kBackward; ++n) {
-      typename Units::Input inputs[2][kRuns];  // They arrive during the product.
-      for_each([&](int half, int run) { inputs[half][run] = Fetch(sweep, units[half][run], clock(n)); });
+    for (int n = 0; n < order.steps + Units::kBackward; ++n) {
+      typename Units::Input inputs[2][kVectors];  // They arrive during the product.
+      for_each([&](int half, int vector) { inputs[half][vector] = Fetch(sweep, units[half][vector], order.Time(n)); });
       if constexpr (kInputLines > 0) {
         multiply(kLines, kInputLines);
-        for_each([&](int half, int run) {  // The compiler drops the loads of these.
+        for_each([&](int half, int vector) {  // The compiler drops the loads of these.
 #pragma unroll
           for (int gate = 0; gate < Units::kGates; ++gate) {
-            inputs[half][run].parts[gate] =
-                Packed<E, kCount>([&](int u) { return sum_of(half, run * kCount + u, gate); });
+            inputs[half][vector].parts[gate] =
+                Packed<E, kCount>([&](int u) { return sum_of(half, vector * kCount + u, gate); });
           }
         });
       }
       multiply(0, kLines);
-      typename Units::Results results[2][kRuns];
-      for_each([&](int half, int run) {
+      typename Units::Results results[2][kVectors];
+      for_each([&](int half, int vector) {
         const auto own = Packed<float, kCount * Units::kSums>(
-            [&](int i) { return sum_of(half, run * kCount + i / Units::kSums, i % Units::kSums); });
-        const auto output = units[half][run].Advance(sweep, clock(n), inputs[half][run], own.at);
-        send(n + 1, half, run);
-        results[half][run] = Units::ResultsOf(output);
+            [&](int i) { return sum_of(half, vector * kCount + i / Units::kSums, i % Units::kSums); });
+        const auto output = units[half][vector].Advance(sweep, order.Time(n), inputs[half][vector], own.at);
+        send(n + 1, half, vector);
+        results[half][vector] = Units::ResultsOf(output);
       });
       publish();  // It waits for all earlier stores, so the results follow.
-      for_each([&](int half, int run) { Store(sweep, units[half][run], clock(n), results[half][run]); });
+      for_each([&](int half, int vector) { Store(sweep, units[half][vector], order.Time(n), results[half][vector]); });
     }
-    for_each([&](int half, int run) { Finish(sweep, clock, units[half][run]); });
+    for_each([&](int half, int vector) { Finish(sweep, order, units[half][vector]); });
   }
 };
 
-template <typename Kernel, int kSharedBytes>
+template <typename Kernel, Resources kGiven>
 __global__ __launch_bounds__(Kernel::kThreads, 1) void PipelinedSweep(const __grid_constant__ Sweep sweep,
-                                                                      const __grid_constant__ Streams streams) {
-  static_assert(sizeof(typename Kernel::Memory) + hopper::kSwizzleBytes == kSharedBytes);
+                                                                      const __grid_constant__ Operands operands) {
+  static_assert(Kernel::kResources == kGiven);
   extern __shared__ uint4 shared[];
   const int gap = -SharedAddress(shared) % hopper::kSwizzleBytes;
-  Kernel::Run(sweep, streams, *reinterpret_cast<typename Kernel::Memory*>(shared + gap / 16));
+  Kernel::Run(sweep, operands, *reinterpret_cast<typename Kernel::Memory*>(shared + gap / 16));
 }
 
 }  // namespace jax_cudnn::rnn

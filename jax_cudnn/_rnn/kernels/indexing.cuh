@@ -1,4 +1,4 @@
-// How a thread finds its units' steps in a sweep's arrays.
+// Where a thread finds its units in a sweep's arrays, and in which order it visits their steps.
 #pragma once
 
 #include "_cuda/kernels/types.cuh"
@@ -6,9 +6,9 @@
 
 namespace jax_cudnn::rnn {
 
-// A step of some units. One that does not exist lies at another's, so that loads need no branch.
-struct Place {
-  unsigned step;         // In [G, B, T, D].
+// One step of one row. A step that does not exist gets the index of one that does, so that loads need no branch.
+struct StepIndex {
+  unsigned flat;         // In [G, B, T, D].
   bool exists, is_live;  // Whether it is within the arrays, and within its row's length.
 };
 
@@ -27,12 +27,12 @@ __device__ T* AtStep(T* first, unsigned step, unsigned bytes) {
   return first;
 }
 
-// The way of some neighbouring units of one row through the arrays.
+// Locates some neighbouring units of one row. If those lie past the batch or past H, none of their steps exists.
 template <int kHidden>
-class Track {
+class Indexer {
  public:
-  Track() = default;
-  __device__ Track(const Sweep& sweep, int weight_set, int row, int unit)
+  Indexer() = default;
+  __device__ Indexer(const Sweep& sweep, int weight_set, int row, int unit)
       : direction_(weight_set % sweep.directions), unit_(unit < kHidden ? unit : 0) {
     row_ = weight_set / sweep.directions * sweep.batch + min(row, sweep.batch - 1);
     steps_ = row < sweep.batch && unit < kHidden ? sweep.steps : 0;
@@ -45,7 +45,7 @@ class Track {
   __device__ int64_t InState(const Sweep& sweep) const {  // [G, B, D, H]
     return (int64_t{row_} * sweep.directions + direction_) * kHidden + unit_;
   }
-  __device__ Place At(const Sweep& sweep, unsigned time) const {
+  __device__ StepIndex At(const Sweep& sweep, unsigned time) const {
     const unsigned first = unsigned(row_) * sweep.steps * sweep.directions + direction_;
     return {first + min(time, sweep.steps - 1u) * sweep.directions, time < unsigned(steps_), time < unsigned(length_)};
   }
@@ -54,15 +54,15 @@ class Track {
   int row_, direction_, unit_, steps_, length_;
 };
 
-// The order in which a team runs its steps, up to its longest row.
-struct Clock {
+// The order in which a team runs its steps, up to its longest row. Its n-th step is at `Time(n)` along T.
+struct StepOrder {
   int steps, first, stride;
 
-  __device__ Clock(const Sweep& sweep, int weight_set, bool backward, int longest) : steps(longest) {
+  __device__ StepOrder(const Sweep& sweep, int weight_set, bool backward, int longest) : steps(longest) {
     stride = (sweep.reverse || weight_set % sweep.directions) != backward ? -1 : 1;
     first = stride < 0 ? steps - 1 : 0;
   }
-  __device__ int operator()(int n) const { return first + n * stride; }
+  __device__ int Time(int n) const { return first + n * stride; }
 };
 
 #if __CUDA_ARCH__ >= 800
@@ -70,19 +70,10 @@ struct Clock {
 __device__ inline int LongestRow(const Sweep& sweep, int weight_set, int first_row, int rows) {
   int longest = 0;
   for (int row = threadIdx.x % 32; row < rows; row += 32) {
-    longest = max(longest, Track<1>(sweep, weight_set, first_row + row, 0).Length());
+    longest = max(longest, Indexer<1>(sweep, weight_set, first_row + row, 0).Length());
   }
   return __reduce_max_sync(~0u, longest);
 }
 #endif
-
-// The values of `value_of(0)` and on, as T.
-template <typename T, int kCount>
-__device__ Pack<T, kCount> Packed(auto value_of) {
-  Pack<T, kCount> pack;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) pack.at[i] = T(value_of(i));
-  return pack;
-}
 
 }  // namespace jax_cudnn::rnn
