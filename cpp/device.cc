@@ -1,6 +1,5 @@
 #include "device.h"
 
-#include <memory>
 #include <stdexcept>
 
 #include "driver.h"
@@ -42,7 +41,15 @@ int LargestCluster(CUdevice device, int shared_bytes) {
   Check(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
   for (unsigned blocks = 16; blocks > 0; --blocks) {
     CUlaunchAttribute size = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {blocks, 1, 1}}};
-    const CUlaunchConfig config = {blocks, 1, 1, 256, 1, 1, unsigned(shared_bytes), nullptr, &size, 1};
+    const CUlaunchConfig config = {.gridDimX = blocks,
+                                   .gridDimY = 1,
+                                   .gridDimZ = 1,
+                                   .blockDimX = 256,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .sharedMemBytes = unsigned(shared_bytes),
+                                   .attrs = &size,
+                                   .numAttrs = 1};
     int resident = 0;
     if (cuOccupancyMaxActiveClusters(&resident, function, &config) == CUDA_SUCCESS && resident > 0) return blocks;
   }
@@ -60,13 +67,13 @@ Device QueryDevice(int ordinal) {
   char name[256];
   Check(cuDeviceGetName(name, sizeof name, ordinal));
   const int shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  return {name,
-          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          shared_bytes,
-          attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-          attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) ? LargestCluster(ordinal, shared_bytes) : 0};
+  return {.name = name,
+          .major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+          .minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .shared_bytes_per_block = shared_bytes,
+          .shared_bytes_per_multiprocessor = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+          .largest_cluster = attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) ? LargestCluster(ordinal, shared_bytes) : 0};
 }
 
 }  // namespace jax_cudnn

@@ -25,8 +25,8 @@ inline ffi::Error FindRecording(CUstream stream, CUgraph* graph) {
   return ffi::Error::Success();
 }
 
-// The driver's thread drops the graph's pointer, and may not call CUDA then. So another must outlive it, as that in a
-// `Recent` does.
+// The driver's thread drops the graph's pointer, and may not call CUDA then. So another must outlive it, as that in an
+// `LruCache` does.
 inline ffi::Error KeepWithGraph(CUgraph graph, std::shared_ptr<void> object) {
   const auto drop = [](void* held) { delete static_cast<std::shared_ptr<void>*>(held); };
   CUuserObject holder;

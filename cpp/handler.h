@@ -10,7 +10,7 @@
 namespace jax_cudnn {
 
 namespace ffi = xla::ffi;
-using In = ffi::AnyBuffer;
+using In = ffi::AnyBuffer;  // An operand, or the array of a result.
 using Out = ffi::Result<ffi::AnyBuffer>;
 
 inline ffi::Error ToError(ffi::Error error, const char*) { return error; }

@@ -1,13 +1,13 @@
 #include "images.h"
 
 #include "graphs.h"
-#include "recent.h"
+#include "lru_cache.h"
 
 namespace jax_cudnn {
 namespace {
 
 // Never destroyed: at exit the CUDA context may already be gone.
-auto& images = *new Recent<std::string, Image>;
+auto& images = *new LruCache<std::string, Image>;
 
 ffi::Error Prepare(int device, const Code& code, Image& image) {
   if (!image.module) {

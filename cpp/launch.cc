@@ -20,7 +20,7 @@ struct Pointer {
 };
 struct TensorMap {
   int64_t offset, buffer, type, element_bytes, rank;
-  int64_t shape[5], box[5], gaits[5];  // The innermost axis first.
+  int64_t shape[5], box[5], element_strides[5];  // The innermost axis first.
 };
 struct Geometry {
   int64_t grid[3], block[3], shared_bytes;
@@ -35,26 +35,27 @@ std::span<const Record> Records(Words words) {
   return {reinterpret_cast<const Record*>(words.begin()), words.size() * sizeof(int64_t) / sizeof(Record)};
 }
 
-// Describes a dense tensor to the tensor memory accelerator. Its boxes are swizzled in lines of 128 bytes.
+// Describes a dense tensor to the tensor memory accelerator (TMA). Its boxes are swizzled in lines of 128 bytes.
 ffi::Error Encode(const TensorMap& tensor, void* data, uint8_t* parameter) {
   cuuint64_t sizes[5], pitches[5], bytes = tensor.element_bytes;
-  cuuint32_t box[5], gaits[5];
+  cuuint32_t box[5], element_strides[5];
   for (int i = 0; i < tensor.rank; ++i) {
     sizes[i] = tensor.shape[i], pitches[i] = bytes *= tensor.shape[i];
-    gaits[i] = tensor.gaits[i], box[i] = tensor.box[i] * gaits[i];
+    element_strides[i] = tensor.element_strides[i], box[i] = tensor.box[i] * element_strides[i];
   }
   CUtensorMap map;
   RETURN_IF_ERROR(cuTensorMapEncodeTiled(&map, CUtensorMapDataType(tensor.type), tensor.rank, data, sizes, pitches, box,
-                                         gaits, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                         element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   std::memcpy(parameter, &map, sizeof map);
   return ffi::Error::Success();
 }
 
-CUresult LaunchWave(CUstream stream, CUfunction function, const Geometry& geometry, unsigned rows, void** parameters) {
+CUresult LaunchWave(CUstream stream, CUfunction function, const Geometry& geometry, unsigned blocks_along_y,
+                    void** parameters) {
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config = {.gridDimX = unsigned(geometry.grid[0]),
-                           .gridDimY = rows,
+                           .gridDimY = blocks_along_y,
                            .gridDimZ = unsigned(geometry.grid[2]),
                            .blockDimX = unsigned(geometry.block[0]),
                            .blockDimY = unsigned(geometry.block[1]),
@@ -99,16 +100,17 @@ ffi::Error Launch(CUstream stream, int32_t device, ffi::RemainingArgs operands, 
   std::vector<void*> parameters;
   for (const int64_t start : starts) parameters.push_back(&bytes[start]);
 
+  const Code code = {.digest = digest, .image = image, .entry = entry, .has_clusters = geometry.cluster > 0};
   std::shared_ptr<Image> loaded;
-  RETURN_IF_ERROR(LoadImage(device, {digest, image, entry, geometry.cluster > 0}, &loaded));
+  RETURN_IF_ERROR(LoadImage(device, code, &loaded));
   for (int64_t first = 0; first < geometry.grid[1]; first += geometry.wave) {
     const int32_t wave_start = first;
     if (geometry.wave_offset >= 0) std::memcpy(&bytes[geometry.wave_offset], &wave_start, sizeof wave_start);
     for (const int64_t index : zeroed) {
       RETURN_IF_ERROR(cuMemsetD8Async(Address(buffers[index].untyped_data()), 0, buffers[index].size_bytes(), stream));
     }
-    const unsigned rows = std::min(geometry.wave, geometry.grid[1] - first);
-    if (const CUresult status = LaunchWave(stream, loaded->function, geometry, rows, parameters.data())) {
+    const unsigned blocks_along_y = std::min(geometry.wave, geometry.grid[1] - first);
+    if (const CUresult status = LaunchWave(stream, loaded->function, geometry, blocks_along_y, parameters.data())) {
       return ffi::Error::Internal("jax_cudnn: launching " + std::string(kernel) + ": " + Describe(status));
     }
   }

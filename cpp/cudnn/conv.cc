@@ -2,7 +2,7 @@
 #include "cudnn/conv_choice.h"
 #include "cudnn/side_handle.h"
 #include "graphs.h"
-#include "recent.h"
+#include "lru_cache.h"
 
 namespace jax_cudnn::conv {
 namespace {
@@ -14,12 +14,12 @@ constexpr size_t kMostPlanned = 1024;  // Problems on a device. Older ones keep 
 struct LockedPlan {
   std::mutex mutex;  // Held while it is made or launched, as a plan serves one thread at a time.
   Plan plan;
-  std::optional<bool> is_one_step;  // Unknown until it has run outside a graph.
+  std::optional<bool> is_one_node;  // Unknown until it has run outside a graph.
 };
 
 ffi::Error Run(int device, CUstream stream, const Convolution& convolution, Tensors tensors, void* workspace) {
   // Never destroyed: at exit the CUDA context may already be gone.
-  static auto& plans = *new Recent<Convolution, LockedPlan>;
+  static auto& plans = *new LruCache<Convolution, LockedPlan>;
   const RelaxedCapture relaxed;
   const std::shared_ptr<LockedPlan> locked = plans.Use(device, convolution);
   plans.Trim(device, kMostPlanned, [](const LockedPlan&) { return true; });
@@ -27,10 +27,11 @@ ffi::Error Run(int device, CUstream stream, const Convolution& convolution, Tens
   const Plan& plan = locked->plan;
   if (!plan.node) RETURN_IF_ERROR(ChoosePlan(device, convolution, &locked->plan));
 
-  // In a graph, cuDNN's streams become branches. A plan of one step has none. Neither needs the side stream.
+  // In a graph, cuDNN's streams become branches. A plan that is one node of a graph has none. Neither needs the side
+  // stream.
   CUgraph graph = nullptr;
   RETURN_IF_ERROR(FindRecording(stream, &graph));
-  if (graph || locked->is_one_step == true) {
+  if (graph || locked->is_one_node == true) {
     CudnnHandle handle;
     RETURN_IF_ERROR(handle.Borrow(device, stream));
     RETURN_IF_ERROR(plan.Execute(handle, tensors, workspace));
@@ -41,7 +42,7 @@ ffi::Error Run(int device, CUstream stream, const Convolution& convolution, Tens
   RETURN_IF_ERROR(handle.Borrow(device, stream));
   const auto execute = [&] { return plan.Execute(handle, tensors, workspace); };
   RETURN_IF_ERROR(execute());
-  if (!locked->is_one_step.has_value()) locked->is_one_step = IsOneStep(handle.stream(), execute);
+  if (!locked->is_one_node.has_value()) locked->is_one_node = IsOneNode(handle.stream(), execute);
   return ffi::Error::Success();
 }
 
@@ -54,7 +55,7 @@ ffi::Error Convolve(CUstream stream, int32_t device, In first, In second, Out re
   const size_t rank = strides.size();
   REQUIRE((rank == 2 || rank == 3) && padding.size() == rank && dilation.size() == rank,
           "a cuDNN convolution takes 2 or 3 spatial axes");
-  const std::optional<FloatType> type = FloatTypeOf(first);
+  const std::optional<cudnnDataType_t> type = CudnnTypeOf(first);
   REQUIRE(type, "a convolution takes floats");
 
   const auto list = [](Ints values) { return std::vector<int64_t>(values.begin(), values.end()); };
@@ -69,7 +70,7 @@ ffi::Error Convolve(CUstream stream, int32_t device, In first, In second, Out re
   Tensors tensors;
   for (Pass which : {kX, kW, kY}) {
     const In& buffer = buffers[which];
-    REQUIRE(FloatTypeOf(buffer) == type && buffer.dimensions().size() == rank + 2,
+    REQUIRE(CudnnTypeOf(buffer) == type && buffer.dimensions().size() == rank + 2,
             "a convolution's tensors must have one dtype and rank");
     convolution.shapes[which] = list(buffer.dimensions());
     tensors[which] = buffer.untyped_data();
@@ -81,10 +82,10 @@ ffi::Error Convolve(CUstream stream, int32_t device, In first, In second, Out re
 auto BindConvolution() {
   return BindStream()
       .Ctx<ffi::DeviceOrdinal>()
-      .Arg<In>()
-      .Arg<In>()
-      .Ret<In>()
-      .Ret<In>()
+      .Arg<In>()  // first
+      .Arg<In>()  // second
+      .Ret<In>()  // result
+      .Ret<In>()  // workspace
       .Attr<Ints>("strides")
       .Attr<Ints>("padding")
       .Attr<Ints>("dilation")

@@ -75,8 +75,7 @@ cudnnStatus_t DescribeTensor(const Convolution& convolution, Pass which, Node& t
   std::vector<int64_t> shape = convolution.shapes[which], strides(shape.size(), 1);
   for (size_t i = shape.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * shape[i];
   for (auto* list : {&shape, &strides}) std::rotate(list->begin() + 1, list->end() - 1, list->end());
-  const cudnnDataType_t type = ToCudnn(convolution.type);
-  return tensor.Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, &type)
+  return tensor.Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, &convolution.type)
       .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
       .Set(CUDNN_ATTR_TENSOR_STRIDES, strides)
       .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, kTensorIds[which])
@@ -85,7 +84,7 @@ cudnnStatus_t DescribeTensor(const Convolution& convolution, Pass which, Node& t
 }
 
 ffi::Error DescribeGraph(cudnnHandle_t handle, const Convolution& convolution, Node& graph) {
-  const bool doubles = convolution.type == FloatType::kF64;
+  const bool doubles = convolution.type == CUDNN_DATA_DOUBLE;
   const cudnnDataType_t sums = doubles ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
   const cudnnConvolutionMode_t mode = CUDNN_CROSS_CORRELATION;
   NodePtr window = MakeNode(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
@@ -126,7 +125,7 @@ bool IsAllowed(cudnnBackendNumericalNote_t note, const Convolution& convolution)
     case CUDNN_NUMERICAL_NOTE_WINOGRAD:
       return false;
     case CUDNN_NUMERICAL_NOTE_TENSOR_CORE:
-      return convolution.type != FloatType::kF32 || convolution.tf32;
+      return convolution.type != CUDNN_DATA_FLOAT || convolution.tf32;
     default:
       return true;
   }

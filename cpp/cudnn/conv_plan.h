@@ -18,7 +18,7 @@ using Tensors = std::array<void*, 3>;  // Indexed by Pass.
 // All that a plan depends on. Tensors are dense, with their channels last.
 struct Convolution {
   Pass pass;
-  FloatType type;
+  cudnnDataType_t type;
   bool tf32, autotune;
   int64_t workspace_limit;
   int64_t alignment = 16;                      // Of all three tensors, in bytes.

@@ -45,12 +45,12 @@ DEFINE_TARGET(ctc_loss, Loss,
               BindStream()
                   .Ctx<ffi::DeviceOrdinal>()
                   .Ctx<ffi::ScratchAllocator>()
-                  .Arg<Doubles>()
-                  .Arg<Ints>()
-                  .Arg<Ints>()
-                  .Arg<Ints>()
-                  .Ret<Doubles>()
-                  .Ret<Doubles>());
+                  .Arg<Doubles>()    // logits
+                  .Arg<Ints>()       // labels
+                  .Arg<Ints>()       // frames
+                  .Arg<Ints>()       // counts
+                  .Ret<Doubles>()    // losses
+                  .Ret<Doubles>());  // gradient
 
 }  // namespace
 }  // namespace jax_cudnn::ctc

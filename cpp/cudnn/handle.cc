@@ -9,9 +9,19 @@ ffi::Error ToError(cudnnStatus_t status, const char* call) {
   return ffi::Error::Internal(std::string("jax_cudnn: ") + call + ": " + cudnnGetErrorString(status) + " " + detail);
 }
 
-cudnnDataType_t ToCudnn(FloatType type) {
-  constexpr cudnnDataType_t kTypes[] = {CUDNN_DATA_HALF, CUDNN_DATA_BFLOAT16, CUDNN_DATA_FLOAT, CUDNN_DATA_DOUBLE};
-  return kTypes[static_cast<int>(type)];
+std::optional<cudnnDataType_t> CudnnTypeOf(const In& array) {
+  switch (array.element_type()) {
+    case ffi::F16:
+      return CUDNN_DATA_HALF;
+    case ffi::BF16:
+      return CUDNN_DATA_BFLOAT16;
+    case ffi::F32:
+      return CUDNN_DATA_FLOAT;
+    case ffi::F64:
+      return CUDNN_DATA_DOUBLE;
+    default:
+      return std::nullopt;
+  }
 }
 
 ffi::Error CudnnHandle::Borrow(int device, CUstream stream) {

@@ -37,7 +37,7 @@ struct Part {
   TensorDescriptor tensor;
   int64_t byte_offset;
 
-  // This part of an array, or null for an absent one.
+  // This part of an array, or null for an absent one, which is passed as an empty array.
   void* operator()(const In& array) const {
     return array.element_count() ? static_cast<char*>(array.untyped_data()) + byte_offset : nullptr;
   }
@@ -94,8 +94,8 @@ ffi::Error DivisiveForward(CUstream stream, int device, CudnnOptions options, In
     return cudnnDivisiveNormalizationForward(p.handle, p.norm, CUDNN_DIVNORM_PRECOMPUTED_MEANS, &kOne, p.tensor, p(x),
                                              p(means), p(*temp), p(*temp2), &kZero, p.tensor, p(*y));
   };
-  return ForEachPart(stream, device, options, Window::kSpatial, x, {DataOrNull(means) ? means : x, *y, *temp, *temp2},
-                     call);
+  return ForEachPart(stream, device, options, Window::kSpatial, x,
+                     {means.element_count() ? means : x, *y, *temp, *temp2}, call);
 }
 
 ffi::Error DivisiveBackward(CUstream stream, int device, CudnnOptions options, In x, In means, In dy, Out dx,
@@ -106,7 +106,7 @@ ffi::Error DivisiveBackward(CUstream stream, int device, CudnnOptions options, I
                                               p(means) ? p(*dmeans) : nullptr);
   };
   return ForEachPart(stream, device, options, Window::kSpatial, x,
-                     {DataOrNull(means) ? means : x, dy, *dx, *dmeans, *temp, *temp2}, call);
+                     {means.element_count() ? means : x, dy, *dx, *dmeans, *temp, *temp2}, call);
 }
 
 ffi::Error LrnForward(CUstream stream, int device, CudnnOptions options, In x, Out y) {
@@ -123,12 +123,37 @@ ffi::Error LrnBackward(CUstream stream, int device, CudnnOptions options, In x, 
   });
 }
 
-auto Bind() { return BindStream().Ctx<ffi::DeviceOrdinal>().Attrs<CudnnOptions>().Arg<In>(); }
+auto Bind() { return BindStream().Ctx<ffi::DeviceOrdinal>().Attrs<CudnnOptions>(); }
 
-DEFINE_TARGET(divisive_forward, DivisiveForward, Bind().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
-DEFINE_TARGET(divisive_backward, DivisiveBackward, Bind().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>());
-DEFINE_TARGET(lrn_forward, LrnForward, Bind().Ret<In>());
-DEFINE_TARGET(lrn_backward, LrnBackward, Bind().Arg<In>().Arg<In>().Ret<In>());
+DEFINE_TARGET(divisive_forward, DivisiveForward,
+              Bind()
+                  .Arg<In>()    // x
+                  .Arg<In>()    // means
+                  .Ret<In>()    // y
+                  .Ret<In>()    // temp
+                  .Ret<In>());  // temp2
+
+DEFINE_TARGET(divisive_backward, DivisiveBackward,
+              Bind()
+                  .Arg<In>()    // x
+                  .Arg<In>()    // means
+                  .Arg<In>()    // dy
+                  .Ret<In>()    // dx
+                  .Ret<In>()    // dmeans
+                  .Ret<In>()    // temp
+                  .Ret<In>());  // temp2
+
+DEFINE_TARGET(lrn_forward, LrnForward,
+              Bind()
+                  .Arg<In>()    // x
+                  .Ret<In>());  // y
+
+DEFINE_TARGET(lrn_backward, LrnBackward,
+              Bind()
+                  .Arg<In>()    // x
+                  .Arg<In>()    // y
+                  .Arg<In>()    // dy
+                  .Ret<In>());  // dx
 
 }  // namespace
 }  // namespace jax_cudnn::norm

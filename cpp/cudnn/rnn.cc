@@ -1,18 +1,23 @@
-// One recurrent layer through cuDNN's v8 RNN calls, for each of G groups in turn.
-//
-//   lengths                   [G, B], in 1..T
-//   w_ih w_hh b_ih b_hh w_hr  [G, D, ...] as in CellWeights; w_hr is empty without a projection
-//   x, y                      [G, T, B, I] and [G, T, B, D*P]
-//   h, c                      [G, D, B, P] and [G, D, B, H]; c is empty unless an LSTM
-//   saved                     [G, ...] bytes: y, and then cuDNN's reserve space; empty for inference
-//   is_saved                  one int, nonzero if `saved` comes whole from a forward call on these very rows
+// One recurrent layer through cuDNN's v8 RNN calls, for each of G groups (the members of an ensemble) in turn.
 //
 // cuDNN honours only lengths on the host, so a ragged call waits for the device. A backward call always does.
 #include <algorithm>
-#include <array>
+#include <utility>
 #include <vector>
 
 #include "cudnn/side_handle.h"
+
+namespace jax_cudnn::rnn {
+struct Options {
+  int32_t mode, algorithm;  // A cudnnRNNMode_t and a cudnnRNNAlgo_t.
+  bool ragged, tf32;
+  double clip;  // 0 for none.
+};
+}  // namespace jax_cudnn::rnn
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_cudnn::rnn::Options, StructMember<int32_t>("mode"),
+                                      StructMember<int32_t>("algorithm"), StructMember<bool>("ragged"),
+                                      StructMember<bool>("tf32"), StructMember<double>("clip"));
 
 namespace jax_cudnn::rnn {
 namespace {
@@ -20,15 +25,50 @@ namespace {
 using RnnDescriptor = Descriptor<cudnnRNNDescriptor_t, cudnnCreateRNNDescriptor, cudnnDestroyRNNDescriptor>;
 using SequenceDescriptor =
     Descriptor<cudnnRNNDataDescriptor_t, cudnnCreateRNNDataDescriptor, cudnnDestroyRNNDataDescriptor>;
-using Weights = std::array<In, 5>;
-enum WeightIndex { kWih, kWhh, kBih, kBhh, kWhr };
 
-struct Options {
-  cudnnRNNMode_t mode;
-  cudnnRNNAlgo_t algorithm;
-  bool ragged, tf32;
-  double clip;  // 0 for none.
+// The calls' arrays, in the order in which jax_cudnn/_rnn/cudnn.py passes them. An absent one is empty.
+struct Weights {
+  In w_ih, w_hh, b_ih, b_hh, w_hr;  // [G, D, ...], as in CellWeights
 };
+// x with the initial state, or y with the final one.
+struct Sequence {
+  In values;  // [G, T, B, I] or [G, T, B, D*P]
+  In h, c;    // [G, D, B, P] and, in an LSTM, [G, D, B, H]
+};
+struct ForwardOperands {
+  In lengths;  // [G, B], in 1..T
+  Weights weights;
+  Sequence x;
+};
+struct ForwardResults {
+  Sequence y;
+  In saved;  // [G, ...] bytes: y, and then cuDNN's reserve space. Absent for inference.
+};
+struct BackwardOperands {
+  In lengths, saved;
+  In is_saved;  // One int, nonzero if `saved` comes whole from a forward call on these very rows.
+  Weights weights;
+  Sequence x, dy;
+};
+struct BackwardResults {
+  In saved;  // It takes over the operand's memory, which cuDNN overwrites.
+  Weights d_weights;
+  Sequence dx;
+};
+
+template <typename Arrays>
+constexpr size_t kArraysIn = sizeof(Arrays) / sizeof(In);
+
+In ArrayAt(const ffi::RemainingArgs& operands, size_t i) { return *operands.get<In>(i); }
+In ArrayAt(const ffi::RemainingRets& results, size_t i) { return **results.get<In>(i); }
+
+// Fills one of those structs, field by field. Empty if the call has another number of arrays.
+template <typename Arrays>
+std::optional<Arrays> Read(const auto& list) {
+  if (list.size() != kArraysIn<Arrays>) return std::nullopt;
+  const auto fill = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) { return Arrays{ArrayAt(list, kIndex)...}; };
+  return fill(std::make_index_sequence<kArraysIn<Arrays>>());
+}
 
 // One group's share of an array.
 char* Group(const In& array, int64_t group) {
@@ -47,22 +87,23 @@ class Layer {
   Layer(CUstream stream, cudnnForwardMode_t mode) : main_(stream), mode_(mode) {}
 
   ffi::Error Prepare(int device, ffi::ScratchAllocator& scratch, const Options& options, const In& lengths,
-                     const Weights& weights, const In& x, const In& h) {
-    REQUIRE(x.dimensions().size() == 4 && h.dimensions().size() == 4 && FloatTypeOf(x), "bad recurrent operands");
-    type_ = ToCudnn(*FloatTypeOf(x));
+                     const Weights& weights, const Sequence& input) {
+    const In &x = input.values, &h = input.h;
+    REQUIRE(x.dimensions().size() == 4 && h.dimensions().size() == 4 && CudnnTypeOf(x), "bad recurrent operands");
+    type_ = *CudnnTypeOf(x);
     steps_ = x.dimensions()[1], batch_ = x.dimensions()[2], inputs_ = x.dimensions()[3];
     directions_ = h.dimensions()[1], outputs_ = h.dimensions()[3];
     y_bytes_ = x.size_bytes() / x.dimensions()[0] / inputs_ * directions_ * outputs_;
     gates_ = options.mode == CUDNN_LSTM ? 4 : options.mode == CUDNN_GRU ? 3 : 1;
-    const int hidden = weights[kWhh].dimensions()[2] / gates_;
+    const int hidden = weights.w_hh.dimensions()[2] / gates_;
     const bool is_half = type_ == CUDNN_DATA_HALF || type_ == CUDNN_DATA_BFLOAT16;
     const auto math = is_half ? CUDNN_TENSOR_OP_MATH : options.tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
     RETURN_IF_ERROR(handle_.Borrow(device, main_));
     RETURN_IF_ERROR(rnn_.Create());
-    RETURN_IF_ERROR(cudnnSetRNNDescriptor_v8(rnn_, options.algorithm, options.mode, CUDNN_RNN_DOUBLE_BIAS,
-                                             directions_ == 2 ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL,
-                                             CUDNN_LINEAR_INPUT, type_, is_half ? CUDNN_DATA_FLOAT : type_, math,
-                                             inputs_, hidden, outputs_, 1, nullptr, CUDNN_RNN_PADDED_IO_ENABLED));
+    RETURN_IF_ERROR(cudnnSetRNNDescriptor_v8(
+        rnn_, cudnnRNNAlgo_t(options.algorithm), cudnnRNNMode_t(options.mode), CUDNN_RNN_DOUBLE_BIAS,
+        directions_ == 2 ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL, CUDNN_LINEAR_INPUT, type_,
+        is_half ? CUDNN_DATA_FLOAT : type_, math, inputs_, hidden, outputs_, 1, nullptr, CUDNN_RNN_PADDED_IO_ENABLED));
     if (options.clip) RETURN_IF_ERROR(cudnnRNNSetClip_v9(rnn_, CUDNN_RNN_CLIP_MINMAX, -options.clip, options.clip));
     RETURN_IF_ERROR(DescribeState(h_, outputs_));
     RETURN_IF_ERROR(DescribeState(c_, hidden));
@@ -99,37 +140,36 @@ class Layer {
     return status ? status : cuStreamSynchronize(main_);
   }
 
-  // Comes before a group's passes.
+  // Comes before a group's passes. It copies that group's weights into cuDNN's weight space.
   ffi::Error Begin(int64_t g, const Weights& weights) {
     for (const Span& span : spans_) {
-      RETURN_IF_ERROR(Copy(span.packed, Group(weights[span.array], g) + span.offset, span.bytes));
+      RETURN_IF_ERROR(Copy(span.packed, Group(weights.*span.array, g) + span.offset, span.bytes));
     }
     return DescribeSequences(g);
   }
 
-  ffi::Error Forward(int64_t g, const In& lengths, const In& x, const In& h0, const In& c0, Saved saved, void* h1,
-                     void* c1) {
+  ffi::Error Forward(int64_t g, const In& lengths, const Sequence& x, Saved saved, void* final_h, void* final_c) {
     RETURN_IF_ERROR(cudnnRNNForward(handle_, rnn_, mode_, reinterpret_cast<int32_t*>(Group(lengths, g)), x_,
-                                    Group(x, g), y_, saved.y, h_, Group(h0, g), h1, c_, Group(c0, g), c1, weight_bytes_,
-                                    weights_, work_bytes_, work_, saved.reserve ? reserve_bytes_ : 0, saved.reserve));
+                                    Group(x.values, g), y_, saved.y, h_, Group(x.h, g), final_h, c_, Group(x.c, g),
+                                    final_c, weight_bytes_, weights_, work_bytes_, work_,
+                                    saved.reserve ? reserve_bytes_ : 0, saved.reserve));
     return ffi::Error::Success();
   }
 
-  // Uses up the reserve space and the weights.
-  ffi::Error Backward(int64_t g, const In& lengths, const In& x, const In& h0, const In& c0, Saved saved, const In& dy,
-                      const In& dh1, const In& dc1, const Weights& dweights, const In& dx, const In& dh0,
-                      const In& dc0) {
-    const auto* device_lengths = reinterpret_cast<int32_t*>(Group(lengths, g));
-    RETURN_IF_ERROR(cudnnRNNBackwardData_v8(handle_, rnn_, device_lengths, y_, saved.y, Group(dy, g), x_, Group(dx, g),
-                                            h_, Group(h0, g), Group(dh1, g), Group(dh0, g), c_, Group(c0, g),
-                                            Group(dc1, g), Group(dc0, g), weight_bytes_, weights_, work_bytes_, work_,
-                                            reserve_bytes_, saved.reserve));
+  // Uses up the reserve space and the weight space, in which it then sums the weights' gradients.
+  ffi::Error Backward(int64_t g, const BackwardOperands& in, Saved saved, const BackwardResults& out) {
+    const auto* lengths = reinterpret_cast<int32_t*>(Group(in.lengths, g));
+    const Sequence &x = in.x, &dy = in.dy, &dx = out.dx;
+    RETURN_IF_ERROR(cudnnRNNBackwardData_v8(handle_, rnn_, lengths, y_, saved.y, Group(dy.values, g), x_,
+                                            Group(dx.values, g), h_, Group(x.h, g), Group(dy.h, g), Group(dx.h, g), c_,
+                                            Group(x.c, g), Group(dy.c, g), Group(dx.c, g), weight_bytes_, weights_,
+                                            work_bytes_, work_, reserve_bytes_, saved.reserve));
     RETURN_IF_ERROR(cuMemsetD8Async(Address(weights_), 0, weight_bytes_, handle_.stream()));
-    RETURN_IF_ERROR(cudnnRNNBackwardWeights_v8(handle_, rnn_, CUDNN_WGRAD_MODE_ADD, device_lengths, x_, Group(x, g), h_,
-                                               Group(h0, g), y_, saved.y, weight_bytes_, weights_, work_bytes_, work_,
+    RETURN_IF_ERROR(cudnnRNNBackwardWeights_v8(handle_, rnn_, CUDNN_WGRAD_MODE_ADD, lengths, x_, Group(x.values, g), h_,
+                                               Group(x.h, g), y_, saved.y, weight_bytes_, weights_, work_bytes_, work_,
                                                reserve_bytes_, saved.reserve));
     for (const Span& span : spans_) {
-      RETURN_IF_ERROR(Copy(Group(dweights[span.array], g) + span.offset, span.packed, span.bytes));
+      RETURN_IF_ERROR(Copy(Group(out.d_weights.*span.array, g) + span.offset, span.packed, span.bytes));
     }
     return ffi::Error::Success();
   }
@@ -137,7 +177,7 @@ class Layer {
  private:
   // A stretch of one of our arrays, and its place in cuDNN's weight space.
   struct Span {
-    int array;
+    In Weights::* array;
     size_t offset, bytes;
     char* packed;
   };
@@ -170,21 +210,31 @@ class Layer {
 
   // Asks cuDNN where each gate goes, and joins the gates that it keeps together.
   ffi::Error LocateWeights(const Weights& weights) {
+    struct Field {
+      In Weights::* array;
+      int first_id, parts;  // cuDNN numbers x's gates, then h's, and then the projection.
+      bool is_bias = false;
+    };
+    const Field fields[] = {{.array = &Weights::w_ih, .first_id = 0, .parts = gates_},
+                            {.array = &Weights::w_hh, .first_id = gates_, .parts = gates_},
+                            {.array = &Weights::b_ih, .first_id = 0, .parts = gates_, .is_bias = true},
+                            {.array = &Weights::b_hh, .first_id = gates_, .parts = gates_, .is_bias = true},
+                            {.array = &Weights::w_hr, .first_id = 2 * gates_, .parts = 1}};
     TensorDescriptor unread;
     RETURN_IF_ERROR(unread.Create());
-    for (int array = kWih; array <= kWhr && weights[array].element_count(); ++array) {
-      const int parts = array == kWhr ? 1 : gates_;
-      const int first_id = array == kWhr ? 2 * gates_ : array == kWhh || array == kBhh ? gates_ : 0;
-      const size_t bytes = weights[array].size_bytes() / weights[array].dimensions()[0] / directions_ / parts;
+    for (const auto& [array, first_id, parts, is_bias] : fields) {
+      const In& ours = weights.*array;
+      if (!ours.element_count()) continue;
+      const size_t bytes = ours.size_bytes() / ours.dimensions()[0] / directions_ / parts;
       for (int part = 0; part < directions_ * parts; ++part) {
         void *matrix, *bias;
         RETURN_IF_ERROR(cudnnGetRNNWeightParams(handle_, rnn_, part / parts, weight_bytes_, weights_,
                                                 first_id + part % parts, unread, &matrix, unread, &bias));
-        char* packed = static_cast<char*>(array == kBih || array == kBhh ? bias : matrix);
+        char* packed = static_cast<char*>(is_bias ? bias : matrix);
         if (part > 0 && spans_.back().packed + spans_.back().bytes == packed) {
           spans_.back().bytes += bytes;
         } else {
-          spans_.push_back({array, part * bytes, bytes, packed});
+          spans_.push_back({.array = array, .offset = part * bytes, .bytes = bytes, .packed = packed});
         }
       }
     }
@@ -205,60 +255,64 @@ class Layer {
   void *weights_, *work_;
 };
 
-ffi::Error Forward(CUstream stream, int32_t device, ffi::ScratchAllocator scratch, int32_t mode, int32_t algorithm,
-                   bool ragged, bool tf32, double clip, In lengths, In w_ih, In w_hh, In b_ih, In b_hh, In w_hr, In x,
-                   In h0, In c0, Out y, Out h1, Out c1, Out saved) {
-  const Weights weights{w_ih, w_hh, b_ih, b_hh, w_hr};
-  const Options options{cudnnRNNMode_t(mode), cudnnRNNAlgo_t(algorithm), ragged, tf32, clip};
-  const bool trains = saved->element_count();
+ffi::Error Forward(CUstream stream, int32_t device, ffi::ScratchAllocator scratch, Options options,
+                   ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const auto in = Read<ForwardOperands>(operands);
+  const auto out = Read<ForwardResults>(results);
+  REQUIRE(in && out, "this program was lowered by another version of jax_cudnn");
+  const bool trains = out->saved.element_count();
   Layer layer(stream, trains ? CUDNN_FWD_MODE_TRAINING : CUDNN_FWD_MODE_INFERENCE);
-  RETURN_IF_ERROR(layer.Prepare(device, scratch, options, lengths, weights, x, h0));
+  RETURN_IF_ERROR(layer.Prepare(device, scratch, options, in->lengths, in->weights, in->x));
   char* spare = nullptr;
-  if (trains && !layer.FitsIn(*saved)) RETURN_IF_ERROR(layer.AllocateSaved(scratch, &spare));
-  for (int64_t g = 0; g < x.dimensions()[0]; ++g) {
-    const Saved own = trains ? layer.SavedAt(spare ? spare : Group(*saved, g)) : Saved{Group(*y, g), nullptr};
-    RETURN_IF_ERROR(layer.Begin(g, weights));
-    RETURN_IF_ERROR(layer.Forward(g, lengths, x, h0, c0, own, Group(*h1, g), Group(*c1, g)));
-    if (trains) RETURN_IF_ERROR(layer.Copy(Group(*y, g), own.y, layer.y_bytes()));
+  if (trains && !layer.FitsIn(out->saved)) RETURN_IF_ERROR(layer.AllocateSaved(scratch, &spare));
+  for (int64_t g = 0; g < in->x.values.dimensions()[0]; ++g) {
+    char* const y = Group(out->y.values, g);
+    const Saved own = trains ? layer.SavedAt(spare ? spare : Group(out->saved, g)) : Saved{.y = y, .reserve = nullptr};
+    RETURN_IF_ERROR(layer.Begin(g, in->weights));
+    RETURN_IF_ERROR(layer.Forward(g, in->lengths, in->x, own, Group(out->y.h, g), Group(out->y.c, g)));
+    if (trains) RETURN_IF_ERROR(layer.Copy(y, own.y, layer.y_bytes()));
   }
   return ffi::Error::Success();
 }
 
-// `used` takes over the memory of `saved`, which cuDNN overwrites.
-ffi::Error Backward(CUstream stream, int32_t device, ffi::ScratchAllocator scratch, int32_t mode, int32_t algorithm,
-                    bool ragged, bool tf32, double clip, In lengths, In saved, In is_saved, In w_ih, In w_hh, In b_ih,
-                    In b_hh, In w_hr, In x, In h0, In c0, In dy, In dh1, In dc1, Out used, Out dw_ih, Out dw_hh,
-                    Out db_ih, Out db_hh, Out dw_hr, Out dx, Out dh0, Out dc0) {
-  const Weights weights{w_ih, w_hh, b_ih, b_hh, w_hr}, dweights{*dw_ih, *dw_hh, *db_ih, *db_hh, *dw_hr};
-  const Options options{cudnnRNNMode_t(mode), cudnnRNNAlgo_t(algorithm), ragged, tf32, clip};
+// Runs the forward pass again where what that saved does not serve.
+ffi::Error Backward(CUstream stream, int32_t device, ffi::ScratchAllocator scratch, Options options,
+                    ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  const auto in = Read<BackwardOperands>(operands);
+  const auto out = Read<BackwardResults>(results);
+  REQUIRE(in && out, "this program was lowered by another version of jax_cudnn");
   Layer layer(stream, CUDNN_FWD_MODE_TRAINING);
-  RETURN_IF_ERROR(layer.Prepare(device, scratch, options, lengths, weights, x, h0));
-  int32_t is_whole;
-  REQUIRE(is_saved.size_bytes() == sizeof is_whole, "bad recurrent operands");
-  RETURN_IF_ERROR(layer.CopyToHost(&is_whole, is_saved));
+  RETURN_IF_ERROR(layer.Prepare(device, scratch, options, in->lengths, in->weights, in->x));
+  int32_t is_saved;
+  REQUIRE(in->is_saved.size_bytes() == sizeof is_saved, "bad recurrent operands");
+  RETURN_IF_ERROR(layer.CopyToHost(&is_saved, in->is_saved));
   char* spare = nullptr;
-  if (!layer.FitsIn(saved)) {
+  if (!layer.FitsIn(in->saved)) {
     RETURN_IF_ERROR(layer.AllocateSaved(scratch, &spare));
-  } else if (is_whole && used->untyped_data() != saved.untyped_data()) {  // XLA has merged a slice into the call.
-    RETURN_IF_ERROR(layer.Copy(used->untyped_data(), saved.untyped_data(), saved.size_bytes()));
+  } else if (is_saved && out->saved.untyped_data() != in->saved.untyped_data()) {
+    // XLA has merged a slice into the call.
+    RETURN_IF_ERROR(layer.Copy(out->saved.untyped_data(), in->saved.untyped_data(), in->saved.size_bytes()));
   }
-  for (int64_t g = 0; g < x.dimensions()[0]; ++g) {
-    const Saved own = layer.SavedAt(spare ? spare : Group(*used, g));
-    RETURN_IF_ERROR(layer.Begin(g, weights));
-    if (spare || !is_whole) RETURN_IF_ERROR(layer.Forward(g, lengths, x, h0, c0, own, nullptr, nullptr));
-    RETURN_IF_ERROR(layer.Backward(g, lengths, x, h0, c0, own, dy, dh1, dc1, dweights, *dx, *dh0, *dc0));
+  for (int64_t g = 0; g < in->x.values.dimensions()[0]; ++g) {
+    const Saved own = layer.SavedAt(spare ? spare : Group(out->saved, g));
+    RETURN_IF_ERROR(layer.Begin(g, in->weights));
+    if (spare || !is_saved) RETURN_IF_ERROR(layer.Forward(g, in->lengths, in->x, own, nullptr, nullptr));
+    RETURN_IF_ERROR(layer.Backward(g, *in, own, *out));
   }
   return ffi::Error::Success();
 }
 
-auto BindOptions() {
-  auto context = BindStream().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::ScratchAllocator>();
-  auto kinds = std::move(context).Attr<int32_t>("mode").Attr<int32_t>("algorithm");
-  return std::move(kinds).Attr<bool>("ragged").Attr<bool>("tf32").Attr<double>("clip");
+auto Bind() {
+  return BindStream()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::ScratchAllocator>()
+      .Attrs<Options>()
+      .RemainingArgs()
+      .RemainingRets();
 }
 
-DEFINE_TARGET(rnn_forward, Forward, (WithArrays<9, 4>(BindOptions())));
-DEFINE_TARGET(rnn_backward, Backward, (WithArrays<14, 9>(BindOptions())));
+DEFINE_TARGET(rnn_forward, Forward, Bind());
+DEFINE_TARGET(rnn_backward, Backward, Bind());
 
 }  // namespace
 }  // namespace jax_cudnn::rnn

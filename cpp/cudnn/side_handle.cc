@@ -2,6 +2,7 @@
 
 namespace jax_cudnn {
 
+// Has `second` wait for all that `first` holds now.
 static ffi::Error Order(CUstream first, CUstream second) {
   Event event;
   RETURN_IF_ERROR(cuEventCreate(event.out(), CU_EVENT_DISABLE_TIMING));
@@ -69,15 +70,15 @@ SideHandle::~SideHandle() {
   if (side_ && Join().failure()) cuStreamSynchronize(stream());
 }
 
-bool IsOneStep(CUstream stream, const std::function<ffi::Error()>& launch) {
+bool IsOneNode(CUstream stream, const std::function<ffi::Error()>& launch) {
   CUgraph graph = nullptr;
-  size_t steps = 0;
+  size_t nodes = 0;
   if (cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED) == CUDA_SUCCESS) {
     const bool launched = launch().success();
-    if (cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS && launched) cuGraphGetNodes(graph, nullptr, &steps);
+    if (cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS && launched) cuGraphGetNodes(graph, nullptr, &nodes);
   }
   if (graph) cuGraphDestroy(graph);
-  return steps == 1;
+  return nodes == 1;
 }
 
 }  // namespace jax_cudnn

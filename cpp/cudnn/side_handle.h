@@ -36,8 +36,8 @@ class SideHandle {
   CudnnHandle handle_;  // Its lock also guards `side_`.
 };
 
-// Whether `launch` puts just one step, such as a kernel, on a side stream. It is recorded, and does not run.
-// A recording does not name streams, so even steps that follow each other may be on different ones.
-bool IsOneStep(CUstream stream, const std::function<ffi::Error()>& launch);
+// Whether `launch` makes a graph of just one node, such as a kernel. It is captured on a side stream, and does not run.
+// A graph does not name streams, so even nodes that follow each other may be on different ones.
+bool IsOneNode(CUstream stream, const std::function<ffi::Error()>& launch);
 
 }  // namespace jax_cudnn

@@ -11,7 +11,7 @@ namespace jax_cudnn {
 // Its lock covers only the bookkeeping. Work that may wait for one GPU must never hold up another, which a collective
 // on the first may be waiting for; so a value has a lock of its own, and is destroyed outside the table's.
 template <typename Key, typename Value>
-class Recent {
+class LruCache {
  public:
   // The value of this key, default-constructed if there was none.
   std::shared_ptr<Value> Use(int device, const Key& key) {
