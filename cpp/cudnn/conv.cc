@@ -25,7 +25,7 @@ ffi::Error Run(int device, CUstream stream, const Convolution& convolution, Tens
   plans.Trim(device, kMostPlanned, [](const LockedPlan&) { return true; });
   const std::lock_guard lock(locked->mutex);
   const Plan& plan = locked->plan;
-  if (!plan.node) RETURN_IF_ERROR(ChoosePlan(device, convolution, &locked->plan));
+  if (!plan.object) RETURN_IF_ERROR(ChoosePlan(device, convolution, &locked->plan));
 
   // In a graph, cuDNN's streams become branches. A plan that is one node of a graph has none. Neither needs the side
   // stream.

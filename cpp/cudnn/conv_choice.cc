@@ -78,7 +78,7 @@ ffi::Error SortByTime(const TimingStream& timing, const Convolution& convolution
   return ToError(cuStreamSynchronize(timing.stream), "timing cuDNN's engines");
 }
 
-ffi::Error Choose(const TimingStream& timing, const Convolution& convolution, const std::vector<NodePtr>& engines,
+ffi::Error Choose(const TimingStream& timing, const Convolution& convolution, const std::vector<BackendPtr>& engines,
                   Candidate* chosen) {
   std::vector<Candidate> candidates;
   for (size_t i = 0; i < engines.size() && candidates.size() < (convolution.autotune ? kMostCandidates : 1); ++i) {
@@ -128,7 +128,7 @@ class Choice {
 ffi::Error ChoosePlan(int device, const Convolution& convolution, Plan* plan) {
   TimingStream timing;
   RETURN_IF_ERROR(timing.Borrow(device));
-  std::vector<NodePtr> engines;
+  std::vector<BackendPtr> engines;
   RETURN_IF_ERROR(ListEngines(timing.handle, convolution, &engines));
   Choice choice;
   RETURN_IF_ERROR(choice.Find(device, convolution));

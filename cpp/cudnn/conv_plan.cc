@@ -5,27 +5,29 @@
 namespace jax_cudnn::conv {
 
 // Remembers its first error, so that a chain of calls needs one check, at Finalize.
-class Node {
+class BackendObject {
  public:
-  explicit Node(cudnnBackendDescriptorType_t type) : status_(cudnnBackendCreateDescriptor(type, &descriptor_)) {}
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
-  ~Node() {
+  explicit BackendObject(cudnnBackendDescriptorType_t type)
+      : status_(cudnnBackendCreateDescriptor(type, &descriptor_)) {}
+  BackendObject(const BackendObject&) = delete;
+  BackendObject& operator=(const BackendObject&) = delete;
+  ~BackendObject() {
     if (descriptor_) cudnnBackendDestroyDescriptor(descriptor_);
   }
 
-  Node& Set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const void* values, int64_t count = 1) {
+  BackendObject& Set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const void* values,
+                     int64_t count = 1) {
     if (status_ == CUDNN_STATUS_SUCCESS) status_ = cudnnBackendSetAttribute(descriptor_, name, type, count, values);
     return *this;
   }
-  Node& Set(cudnnBackendAttributeName_t name, int64_t value) { return Set(name, CUDNN_TYPE_INT64, &value); }
-  Node& Set(cudnnBackendAttributeName_t name, const std::vector<int64_t>& values) {
+  BackendObject& Set(cudnnBackendAttributeName_t name, int64_t value) { return Set(name, CUDNN_TYPE_INT64, &value); }
+  BackendObject& Set(cudnnBackendAttributeName_t name, const std::vector<int64_t>& values) {
     return Set(name, CUDNN_TYPE_INT64, values.data(), values.size());
   }
-  Node& Set(cudnnBackendAttributeName_t name, const NodePtr& part) {
+  BackendObject& Set(cudnnBackendAttributeName_t name, const BackendPtr& part) {
     return Keep(part).Set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &part->descriptor_);
   }
-  Node& Keep(const NodePtr& part) {
+  BackendObject& Keep(const BackendPtr& part) {
     parts_.push_back(part);
     return *this;
   }
@@ -35,7 +37,7 @@ class Node {
  private:
   cudnnBackendDescriptor_t descriptor_ = nullptr;
   cudnnStatus_t status_;
-  std::vector<NodePtr> parts_;
+  std::vector<BackendPtr> parts_;
 };
 
 namespace {
@@ -68,10 +70,10 @@ constexpr OperationNames kOperations[] = {
      CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA},
 };
 
-NodePtr MakeNode(cudnnBackendDescriptorType_t type) { return std::make_shared<Node>(type); }
+BackendPtr MakeObject(cudnnBackendDescriptorType_t type) { return std::make_shared<BackendObject>(type); }
 
 // cuDNN lists the channels second, wherever they are in memory.
-cudnnStatus_t DescribeTensor(const Convolution& convolution, Pass which, Node& tensor) {
+cudnnStatus_t DescribeTensor(const Convolution& convolution, Pass which, BackendObject& tensor) {
   std::vector<int64_t> shape = convolution.shapes[which], strides(shape.size(), 1);
   for (size_t i = shape.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * shape[i];
   for (auto* list : {&shape, &strides}) std::rotate(list->begin() + 1, list->end() - 1, list->end());
@@ -83,11 +85,11 @@ cudnnStatus_t DescribeTensor(const Convolution& convolution, Pass which, Node& t
       .Finalize();
 }
 
-ffi::Error DescribeGraph(cudnnHandle_t handle, const Convolution& convolution, Node& graph) {
+ffi::Error DescribeGraph(cudnnHandle_t handle, const Convolution& convolution, BackendObject& graph) {
   const bool doubles = convolution.type == CUDNN_DATA_DOUBLE;
   const cudnnDataType_t sums = doubles ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
   const cudnnConvolutionMode_t mode = CUDNN_CROSS_CORRELATION;
-  NodePtr window = MakeNode(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+  BackendPtr window = MakeObject(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
   window->Set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, &sums)
       .Set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, &mode)
       .Set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, convolution.strides.size())
@@ -98,9 +100,9 @@ ffi::Error DescribeGraph(cudnnHandle_t handle, const Convolution& convolution, N
   RETURN_IF_ERROR(window->Finalize());
 
   const OperationNames& names = kOperations[convolution.pass];
-  NodePtr operation = MakeNode(names.type);
+  BackendPtr operation = MakeObject(names.type);
   for (Pass which : {kX, kW, kY}) {
-    NodePtr tensor = MakeNode(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
+    BackendPtr tensor = MakeObject(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
     RETURN_IF_ERROR(DescribeTensor(convolution, which, *tensor));
     operation->Set(names.tensors[which], tensor);
   }
@@ -131,8 +133,8 @@ bool IsAllowed(cudnnBackendNumericalNote_t note, const Convolution& convolution)
   }
 }
 
-bool IsAllowed(const Node& configuration, const Convolution& convolution) {
-  Node engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+bool IsAllowed(const BackendObject& configuration, const Convolution& convolution) {
+  BackendObject engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   cudnnBackendDescriptor_t descriptor = engine.descriptor();
   cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
   int64_t count = 0;
@@ -143,9 +145,9 @@ bool IsAllowed(const Node& configuration, const Convolution& convolution) {
          std::all_of(notes, notes + count, [&](auto note) { return IsAllowed(note, convolution); });
 }
 
-ffi::Error AppendEngines(const NodePtr& graph, cudnnBackendHeurMode_t mode, const Convolution& convolution,
-                         std::vector<NodePtr>* engines) {
-  NodePtr heuristic = MakeNode(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+ffi::Error AppendEngines(const BackendPtr& graph, cudnnBackendHeurMode_t mode, const Convolution& convolution,
+                         std::vector<BackendPtr>* engines) {
+  BackendPtr heuristic = MakeObject(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   heuristic->Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
       .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, &mode);
   RETURN_IF_ERROR(heuristic->Finalize());
@@ -153,16 +155,16 @@ ffi::Error AppendEngines(const NodePtr& graph, cudnnBackendHeurMode_t mode, cons
   RETURN_IF_ERROR(cudnnBackendGetAttribute(heuristic->descriptor(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
                                            CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, &count, nullptr));
   if (count == 0) return ffi::Error::Success();
-  std::vector<NodePtr> found;
+  std::vector<BackendPtr> found;
   std::vector<cudnnBackendDescriptor_t> descriptors;
   for (int64_t i = 0; i < count; ++i) {
-    found.push_back(MakeNode(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR));
+    found.push_back(MakeObject(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR));
     descriptors.push_back(found.back()->Keep(heuristic).descriptor());
   }
   RETURN_IF_ERROR(cudnnBackendGetAttribute(heuristic->descriptor(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
                                            CUDNN_TYPE_BACKEND_DESCRIPTOR, count, &count, descriptors.data()));
   found.resize(std::min<size_t>(count, found.size()));
-  for (const NodePtr& engine : found) {
+  for (const BackendPtr& engine : found) {
     if (IsAllowed(*engine, convolution)) engines->push_back(engine);
   }
   return ffi::Error::Success();
@@ -170,33 +172,33 @@ ffi::Error AppendEngines(const NodePtr& graph, cudnnBackendHeurMode_t mode, cons
 
 }  // namespace
 
-ffi::Error ListEngines(cudnnHandle_t handle, const Convolution& convolution, std::vector<NodePtr>* engines) {
-  NodePtr graph = MakeNode(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+ffi::Error ListEngines(cudnnHandle_t handle, const Convolution& convolution, std::vector<BackendPtr>* engines) {
+  BackendPtr graph = MakeObject(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
   RETURN_IF_ERROR(DescribeGraph(handle, convolution, *graph));
   AppendEngines(graph, CUDNN_HEUR_MODE_A, convolution, engines);  // It may fail where the fallback list still serves.
   ffi::Error error = AppendEngines(graph, CUDNN_HEUR_MODE_FALLBACK, convolution, engines);
   return engines->empty() ? error : ffi::Error::Success();
 }
 
-ffi::Error MakePlan(cudnnHandle_t handle, const NodePtr& engine, Plan* plan) {
-  NodePtr node = MakeNode(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-  node->Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &handle)
+ffi::Error MakePlan(cudnnHandle_t handle, const BackendPtr& engine, Plan* plan) {
+  BackendPtr object = MakeObject(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  object->Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &handle)
       .Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine);
-  RETURN_IF_ERROR(node->Finalize());
+  RETURN_IF_ERROR(object->Finalize());
   int64_t count = 0;
-  RETURN_IF_ERROR(cudnnBackendGetAttribute(node->descriptor(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
+  RETURN_IF_ERROR(cudnnBackendGetAttribute(object->descriptor(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
                                            CUDNN_TYPE_INT64, 1, &count, &plan->workspace_bytes));
-  plan->node = node;
+  plan->object = object;
   return ffi::Error::Success();
 }
 
 ffi::Error Plan::Execute(cudnnHandle_t handle, Tensors tensors, void* workspace) const {
-  Node arguments(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+  BackendObject arguments(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
   arguments.Set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, kTensorIds, tensors.size())
       .Set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, tensors.data(), tensors.size())
       .Set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, &workspace);
   RETURN_IF_ERROR(arguments.Finalize());
-  RETURN_IF_ERROR(cudnnBackendExecute(handle, node->descriptor(), arguments.descriptor()));
+  RETURN_IF_ERROR(cudnnBackendExecute(handle, object->descriptor(), arguments.descriptor()));
   return ffi::Error::Success();
 }
 

@@ -29,11 +29,11 @@ struct Convolution {
 };
 
 // A cuDNN backend descriptor. It keeps alive the descriptors that it refers to.
-class Node;
-using NodePtr = std::shared_ptr<Node>;
+class BackendObject;
+using BackendPtr = std::shared_ptr<BackendObject>;
 
 struct Plan {
-  NodePtr node;
+  BackendPtr object;
   int64_t workspace_bytes = 0;
 
   ffi::Error Execute(cudnnHandle_t handle, Tensors tensors, void* workspace) const;
@@ -41,9 +41,9 @@ struct Plan {
 
 // The engine configurations that are deterministic and as precise as asked, in the order of cuDNN's heuristics.
 // The list is the same on every GPU of one model.
-ffi::Error ListEngines(cudnnHandle_t handle, const Convolution& convolution, std::vector<NodePtr>* engines);
+ffi::Error ListEngines(cudnnHandle_t handle, const Convolution& convolution, std::vector<BackendPtr>* engines);
 
 // Fails if the engine turns out not to support its convolution.
-ffi::Error MakePlan(cudnnHandle_t handle, const NodePtr& engine, Plan* plan);
+ffi::Error MakePlan(cudnnHandle_t handle, const BackendPtr& engine, Plan* plan);
 
 }  // namespace jax_cudnn::conv
