@@ -42,7 +42,7 @@ class _Recurrent(nn.Module):
     def __call__(
         self,
         x: ArrayLike,
-        state: Any = None,
+        state: recurrent.State | None = None,
         *,
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,

@@ -59,7 +59,7 @@ class _Recurrent(nnx.Module):
     def __call__(
         self,
         x: ArrayLike,
-        state: Any = None,
+        state: recurrent.State | None = None,
         *,
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
@@ -76,7 +76,8 @@ class _Recurrent(nnx.Module):
                     "pass rngs that have one, or call eval()"
                 )
             key = stream()
-        return recurrent.apply(self, self._params(), x, state, key, lengths=lengths, mask=mask, resets=resets)
+        inputs = recurrent.as_input(self, x)
+        return recurrent.apply(self, self._params(), inputs, state, key, lengths=lengths, mask=mask, resets=resets)
 
     def _params(self) -> dict[str, Array]:
         return {name: getattr(self, name)[...] for name in self.parameter_names}

@@ -1,4 +1,4 @@
-"""What the NNX and Linen layers share. Each function reads its options from the attributes of a `layer` of either."""
+"""What the NNX and Linen layers share. In each file, `Layer` lists the options that it reads from either."""
 
 import importlib.util
 

@@ -4,17 +4,33 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Protocol, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn as jc
 from jax_cudnn._core import checks, numerics
 
+_T = TypeVar("_T")
 
-def as_array(inputs: Any) -> Array:
+
+class Layer(Protocol):
+    """It also has `strides`, `kernel_dilation` and `padding`, which `_per_axis` reads."""
+
+    mask: Array | None
+    transpose_kernel: bool
+    preferred_element_type: DTypeLike | None
+    feature_group_count: int
+    implementation: str | None
+
+    @property
+    def precision(self) -> lax.PrecisionLike: ...
+
+
+def as_array(inputs: ArrayLike) -> Array:
     """Takes whatever the functions take for an array."""
     x = checks.array("ConvTranspose", "inputs", inputs)
     if not x.ndim:
@@ -22,7 +38,9 @@ def as_array(inputs: Any) -> Array:
     return x
 
 
-def kernel_shape(window: Any, inputs: int, outputs: int, groups: int, transposed: bool) -> tuple[int, ...]:
+def kernel_shape(
+    window: int | Sequence[int], inputs: int, outputs: int, groups: int, transposed: bool
+) -> tuple[int, ...]:
     """Flax's kernel shape. Groups divide the first of its two channel axes, as in Flax's `Conv`."""
     if not isinstance(groups, numbers.Integral) or groups < 1 or inputs % groups or outputs % groups:
         raise ValueError(
@@ -33,14 +51,14 @@ def kernel_shape(window: Any, inputs: int, outputs: int, groups: int, transposed
     return (*np.atleast_1d(window).tolist(), first // groups, second)
 
 
-def masked(layer: Any, kernel: Array) -> Array:
+def masked(layer: Layer, kernel: Array) -> Array:
     """The kernel times the layer's mask."""
     if layer.mask is not None and layer.mask.shape != kernel.shape:
         raise ValueError(f"ConvTranspose: mask has shape {layer.mask.shape}; expected the kernel's, {kernel.shape}")
     return kernel if layer.mask is None else kernel * layer.mask
 
 
-def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
+def apply(layer: Layer, x: Array, kernel: Array, bias: Array | None) -> Array:
     """Runs on promoted arrays. `x` has any number of batch axes."""
     window, groups = kernel.shape[:-2], layer.feature_group_count
     rank = len(window)
@@ -54,7 +72,8 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
         by_group = kernel.reshape(*kernel.shape[:-1], groups, kernel.shape[-1] // groups).swapaxes(-1, -3)
         kernel = by_group.reshape(*by_group.shape[:-2], groups * by_group.shape[-1])
     strides, dilation = (_per_axis(layer, option, rank, 1) for option in ("strides", "kernel_dilation"))
-    reaches = [d * (w - 1) + 1 for w, d in zip(window, dilation)]
+    paddings = _per_axis(layer, "padding", rank, "SAME")
+    spans = [d * (w - 1) + 1 for w, d in zip(window, dilation)]
     dtype = x.dtype if layer.preferred_element_type is None else layer.preferred_element_type
     if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(
@@ -64,7 +83,7 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
     convolve = partial(
         jc.conv_transpose,
         strides=strides,
-        padding=list(map(_crop, _per_axis(layer, "padding", rank, "SAME"), reaches, strides)),
+        padding=list(map(_crop, paddings, spans, strides)),
         dilation=dilation,
         groups=groups,
         flip=not layer.transpose_kernel,
@@ -73,8 +92,8 @@ def apply(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
     )
     x = x.astype(numerics.promote(x.dtype, dtype))
     y = (_by_parts(convolve, x, kernel) if jnp.iscomplexobj(x) else convolve(x, kernel)).astype(dtype)
-    if layer.padding == "CIRCULAR":
-        for axis, stride in enumerate(strides, 1):
+    for axis, (padding, stride) in enumerate(zip(paddings, strides), 1):
+        if padding == "CIRCULAR":
             y = _wrap(y, axis, x.shape[axis] * stride, round_up=not layer.transpose_kernel)
     if bias is not None:
         y += lax.expand_dims(bias, range(rank + 1))
@@ -87,20 +106,22 @@ def _by_parts(convolve: Callable[[Array, Array], Array], x: Array, kernel: Array
     return lax.complex(real, convolve(x.real, kernel.imag) + convolve(x.imag, kernel.real))
 
 
-def _per_axis(layer: Any, option: str, rank: int, default: Any) -> Sequence[Any]:
+def _per_axis(layer: Layer, option: str, rank: int, default: _T) -> list[_T]:
     value = getattr(layer, option)
-    if value is None or isinstance(value, str | numbers.Integral):
-        return [default if value is None else value] * rank
+    if value is None:
+        return [default] * rank
+    value = [value] * rank if isinstance(value, str | numbers.Integral) else value
     if len(value) != rank:
         raise ValueError(f"ConvTranspose: {option} is {value!r}; expected one entry for each spatial axis, so {rank}")
     return list(value)
 
 
-def _crop(padding: Any, reach: int, stride: int) -> Sequence[int]:
-    """What to crop from each end of the full result. Flax's numbers instead pad the spread-out input."""
+def _crop(padding: str | int | Sequence[int], span: int, stride: int) -> Sequence[int]:
+    """What to crop from each end of the full result. Flax's numbers instead pad the dilated input."""
     if not isinstance(padding, str):
-        return [reach - 1 - side for side in (padding if isinstance(padding, Sequence) else (padding, padding))]
-    overlap = reach - stride
+        sides = np.asarray(padding).tolist()
+        return [span - 1 - side for side in (sides if isinstance(sides, list) else [sides] * 2)]
+    overlap = span - stride
     if padding in ("VALID", "CIRCULAR"):
         return 0, min(overlap, 0)
     if padding == "SAME":

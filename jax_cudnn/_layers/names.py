@@ -1,7 +1,8 @@
 """A recurrent stack's parameter names. They are PyTorch's, and the stored format of the Flax layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from jax import Array
 
 from jax_cudnn import CellWeights
 
@@ -14,13 +15,12 @@ def of_stack(layers: int, bidirectional: bool) -> list[list[str]]:
     return [[f"{stem}_l{i}{suffix}" for stem in _STEMS] for i in range(layers) for suffix in suffixes]
 
 
-def flatten(weights: Sequence[CellWeights], bidirectional: bool) -> dict[str, Any]:
+def flatten(weights: Sequence[CellWeights], bidirectional: bool) -> dict[str, Array]:
     """Names the fields that are not None."""
-    cells = zip(of_stack(len(weights) // (1 + bidirectional), bidirectional), weights)
-    return {name: value for names, cell in cells for name, value in zip(names, cell) if value is not None}
+    pairs = zip(of_stack(len(weights) // (1 + bidirectional), bidirectional), weights)
+    return {name: value for names, fields in pairs for name, value in zip(names, fields) if value is not None}
 
 
-def unflatten(params: Mapping[str, Any], layers: int, bidirectional: bool) -> list[CellWeights]:
+def unflatten(params: Mapping[str, Array], layers: int, bidirectional: bool) -> list[CellWeights]:
     """The inverse of `flatten`."""
-    get: Any = params.get
-    return [CellWeights(*map(get, names)) for names in of_stack(layers, bidirectional)]
+    return [CellWeights._make(map(params.get, names)) for names in of_stack(layers, bidirectional)]

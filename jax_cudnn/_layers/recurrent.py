@@ -2,20 +2,39 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_cudnn as jc
 from jax_cudnn._core import checks, numerics
+from jax_cudnn._core.types import Tree
 from jax_cudnn._layers import names
 
 Initializer = Callable[..., Array]
+State = ArrayLike | tuple[ArrayLike, ArrayLike]  # h, or an LSTM's (h, c).
+_Axes = NamedSharding | PartitionSpec | Sequence[str | None]
+
+
+class Layer(Protocol):
+    """An LSTM also has `projection_features` and `cell_clip`, and a plain RNN `activation`."""
+
+    cell: ClassVar[str]  # The name of its function.
+    hidden_features: int
+    num_layers: int
+    bidirectional: bool
+    reverse: bool
+    dropout: float
+    use_bias: bool
+    time_major: bool
+    dtype: DTypeLike | None
+    precision: lax.PrecisionLike
+    implementation: str | None
 
 
 @functools.cache
@@ -25,7 +44,11 @@ def _shapes(cell: str, *sizes: int, **options: Any) -> dict[str, tuple[int, ...]
 
 
 def parameters(
-    layer: Any, in_features: int, kernel_init: Any, recurrent_kernel_init: Any, bias_init: Any
+    layer: Layer,
+    in_features: int,
+    kernel_init: Initializer | None,
+    recurrent_kernel_init: Initializer | None,
+    bias_init: Initializer | None,
 ) -> dict[str, tuple[Initializer, tuple[int, ...]]]:
     """Each parameter's initializer and shape, by name."""
     shapes = _shapes(
@@ -53,10 +76,10 @@ def parameters(
     return {name: (initializer(name), shape) for name, shape in shapes.items()}
 
 
-def _transposed(drawn: Any, rank: int) -> Any:
+def _transposed(drawn: Tree, rank: int) -> Tree:
     """Transposes what an initializer drew. Flax's `with_partitioning` puts it in a box, with the names of its axes."""
 
-    def reverse(axes: Any) -> Any:
+    def reverse(axes: _Axes) -> _Axes:
         if isinstance(axes, NamedSharding):
             return axes.update(spec=reverse(axes.spec))
         flipped = (*axes, *[None] * (rank - len(axes)))[::-1]
@@ -70,17 +93,23 @@ def _transposed(drawn: Any, rank: int) -> Any:
     return drawn.replace(names=reverse(drawn.names)) if hasattr(drawn, "names") else drawn
 
 
-def as_input(layer: Any, x: ArrayLike) -> Any:
-    """`x` as an array that has steps and features."""
-    x = checks.array(layer.cell, "x", x)
+def as_input(layer: Layer, inputs: ArrayLike) -> Array:
+    """The inputs as an array that has steps and features."""
+    x = checks.array(layer.cell, "x", inputs)
     if x.ndim < 2:
         raise ValueError(f"{layer.cell}: x has shape {x.shape}; expected at least 2 axes, for steps and features")
     return x
 
 
-def apply(layer: Any, params: Mapping[str, Array], x: Any, state: Any, key: Array | None, **arguments: Any) -> Any:
+def apply(
+    layer: Layer,
+    params: Mapping[str, Array],
+    x: Array,
+    state: State | None,
+    key: Array | None,
+    **by_row: ArrayLike | None,
+) -> tuple[Array, Tree]:
     """Runs the stack, with dropout if there is a `key`. The state keeps its dtype, whatever the layer's is."""
-    x = as_input(layer, x)
     dtype = numerics.promote(x, *params.values()) if layer.dtype is None else layer.dtype
     params = {name: value.astype(dtype) for name, value in params.items()}
     return getattr(jc, layer.cell)(
@@ -95,5 +124,5 @@ def apply(layer: Any, params: Mapping[str, Array], x: Any, state: Any, key: Arra
         precision=layer.precision,
         implementation=layer.implementation,
         **{option: getattr(layer, option) for option in ("cell_clip", "activation") if hasattr(layer, option)},
-        **arguments,
+        **by_row,
     )

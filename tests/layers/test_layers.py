@@ -103,10 +103,10 @@ def test_implementation_is_passed_on(name, sizes):
 def test_initializers():
     ones = nn.initializers.ones
     layer = our_nnx.RNN(400, 25, kernel_init=nn.initializers.lecun_normal(), bias_init=ones, rngs=nnx.Rngs(0))
-    (cell,) = jax.device_get(layer.get_weights())
-    assert cell.w_ih.std() == pytest.approx(400**-0.5, rel=0.05)  # The fan-in is I, though it is the last axis.
-    assert 0.19 < -cell.w_hh.min() <= 0.2 and 0.19 < cell.w_hh.max() <= 0.2
-    assert (cell.b_ih == 1).all() and (cell.b_hh == 1).all()
+    (weights,) = jax.device_get(layer.get_weights())
+    assert weights.w_ih.std() == pytest.approx(400**-0.5, rel=0.05)  # The fan-in is I, though it is the last axis.
+    assert 0.19 < -weights.w_hh.min() <= 0.2 and 0.19 < weights.w_hh.max() <= 0.2
+    assert (weights.b_ih == 1).all() and (weights.b_hh == 1).all()
 
 
 @implementations()
@@ -191,14 +191,14 @@ def test_orbax_round_trip(tmp_path):
 
 def test_set_weights():
     layer = our_nnx.RNN(3, 5, **INITS, rngs=nnx.Rngs(0))
-    cell = jc.CellWeights(*(np.full(shape, 0.5, np.float16) for shape in [(5, 3), (5, 5), (5,)]))
-    layer.set_weights([cell])
-    assert_close(layer.get_weights(), [cell._replace(b_hh=np.zeros(5))], 0)
+    weights = jc.CellWeights(*(np.full(shape, 0.5, np.float16) for shape in [(5, 3), (5, 5), (5,)]))
+    layer.set_weights([weights])
+    assert_close(layer.get_weights(), [weights._replace(b_hh=np.zeros(5))], 0)
     assert layer.weight_ih_l0.dtype == jnp.float32
     with pytest.raises(ValueError, match=r"bias_ih_l0, weights have none and this layer has shape \(5,\)"):
-        layer.set_weights([cell._replace(b_ih=None)])
+        layer.set_weights([weights._replace(b_ih=None)])
     with pytest.raises(ValueError, match=r"weight_ih_l0, weights have shape \(5, 2\)"):
-        layer.set_weights([cell._replace(w_ih=cell.w_ih[:, :2])])
+        layer.set_weights([weights._replace(w_ih=weights.w_ih[:, :2])])
 
 
 # Three axes a case, so that one program holds a window below, at and above its stride, odd and even.
@@ -228,6 +228,12 @@ def test_conv_transpose_is_flaxs(rng, padding, transpose_kernel):
     x = rng.normal(size=(1, 3, 4, 3, 3)).astype(np.float32)
     for geometry in GEOMETRIES:
         assert_like_flax(x, {**geometry, "padding": padding, "transpose_kernel": transpose_kernel})
+
+
+def test_an_axis_can_be_circular_by_itself():
+    options = {"kernel_size": (3, 1), "strides": (2, 1), "kernel_init": noise, "precision": "highest"}
+    expected, variables = nn.ConvTranspose(2, padding="CIRCULAR", **options).init_with_output(jax.random.key(0), X)
+    assert_close(our_linen.ConvTranspose(2, padding=("CIRCULAR", 0), **options).apply(variables, X), expected, 1e-5)
 
 
 @pytest.mark.parametrize(
