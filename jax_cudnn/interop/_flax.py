@@ -4,7 +4,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,38 +14,53 @@ from jax_cudnn import CellWeights
 from jax_cudnn._core import checks
 from jax_cudnn.interop._reading import check_keys, read_array
 
-# For each Flax cell: its dense layers on x and on h, in our order of gates, and those of them that have a bias.
+
+class _Cell(NamedTuple):
+    """The names of a Flax cell's dense layers, in our order of gates."""
+
+    on_x: list[str]
+    on_h: list[str]
+    biased: list[str]
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"{name}/kernel" for name in self.on_x + self.on_h] + [f"{name}/bias" for name in self.biased]
+
+
+_LSTM_ON_H = ["hi", "hf", "hg", "ho"]
 _CELLS = [
-    ("ii if ig io", "hi hf hg ho", "hi hf hg ho"),  # Linen's LSTMCell and OptimizedLSTMCell
-    ("ii if_ ig io", "hi hf hg ho", "hi hf hg ho"),  # NNX's LSTMCell
-    ("ir iz in", "hr hz hn", "ir iz in hn"),  # Linen's GRUCell
-    ("i", "h", "i"),  # Linen's SimpleCell
-    ("dense_i", "dense_h", "dense_i"),  # NNX's GRUCell and SimpleCell
-    ("dense_i", "dense_h", "dense_h"),  # NNX's OptimizedLSTMCell
+    _Cell(["ii", "if", "ig", "io"], _LSTM_ON_H, biased=_LSTM_ON_H),  # Linen's LSTMCell and OptimizedLSTMCell
+    _Cell(["ii", "if_", "ig", "io"], _LSTM_ON_H, biased=_LSTM_ON_H),  # NNX's LSTMCell
+    _Cell(["ir", "iz", "in"], ["hr", "hz", "hn"], biased=["ir", "iz", "in", "hn"]),  # Linen's GRUCell
+    _Cell(["i"], ["h"], biased=["i"]),  # Linen's SimpleCell
+    _Cell(["dense_i"], ["dense_h"], biased=["dense_i"]),  # NNX's GRUCell and SimpleCell
+    _Cell(["dense_i"], ["dense_h"], biased=["dense_h"]),  # NNX's OptimizedLSTMCell
 ]
 
 
-def from_flax(params: Any) -> CellWeights:
+def from_flax(params: object) -> CellWeights:
     """Reads one Flax ``LSTMCell``, ``OptimizedLSTMCell``, ``GRUCell`` or ``SimpleCell``.
 
     Leading axes, as in a checkpoint of many seeds, are kept. Flax's LSTM state is ``(c, h)``, and ours is ``(h, c)``.
 
     Args:
       params: A Linen cell's parameters, or an NNX cell or its state, nested or flat; levels with one key, such as
-        ``"params"`` and ``"cell"``, are skipped. Parameters do not show ``gate_fn``, ``activation_fn``, ``residual`` or
-        ``reverse``, so only an NNX module itself is checked for those. It gets a warning if the call must be told of
-        its ``relu`` or ``reverse``.
+        ``"params"`` and ``"cell"``, are skipped. Parameters do not show ``gate_fn``, ``activation_fn``, ``residual``,
+        ``reverse`` or ``time_major``, so only an NNX module itself is checked for those. It gets a warning if the call
+        must be told of its ``relu``, ``reverse`` or ``time_major``.
     """
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(params, nnx.Module):
         for _, node in nnx.iter_graph(params):
             if isinstance(node, nnx.RNNCellBase):
                 _check_options(node)
-            if getattr(node, "activation_fn", None) is jax.nn.relu:
-                warnings.warn("from_flax: this cell uses relu; pass activation='relu' to jax_cudnn.rnn", stacklevel=2)
+                if getattr(node, "activation_fn", None) is jax.nn.relu:
+                    _warn("this cell uses relu; pass activation='relu' to jax_cudnn.rnn")
             if isinstance(node, nnx.RNN) and node.reverse:
                 order = "" if node.keep_order else ", and reverse each row's real outputs, as it has keep_order=False"
-                warnings.warn(f"from_flax: this RNN has reverse=True; pass that to the call too{order}", stacklevel=2)
+                _warn(f"this RNN has reverse=True; pass that to the call too{order}")
+            if isinstance(node, nnx.RNN) and node.time_major:
+                _warn("this RNN has time_major=True; pass that to the call too")
         params = nnx.state(params, nnx.Param)
     elif nnx and isinstance(params, nnx.FlatState):
         params = dict(params)
@@ -56,9 +71,8 @@ def from_flax(params: Any) -> CellWeights:
     while leaves and len({path[0] for path in leaves}) == 1 and min(map(len, leaves)) > 2:
         leaves = {path[1:]: leaf for path, leaf in leaves.items()}
     given = {"/".join(path): leaf for path, leaf in leaves.items()}
-    keys = lambda cell: [f"{d}/{kind}" for kind, part in zip(("kernel", "kernel", "bias"), cell) for d in part.split()]
-    cell = min(_CELLS, key=lambda cell: len(set(keys(cell)) ^ set(given)))
-    missing, unknown = [key for key in keys(cell) if key not in given], [key for key in given if key not in keys(cell)]
+    cell = min(_CELLS, key=lambda cell: len(set(cell.keys) ^ set(given)))
+    missing, unknown = [key for key in cell.keys if key not in given], [key for key in given if key not in cell.keys]
     hint = "; expected one LSTMCell, OptimizedLSTMCell, GRUCell or SimpleCell"
     if subtrees := sorted({path[0] for path in leaves if len(path) > 2}):
         hint += f". Pass each cell's own part of the tree, which has {subtrees}"
@@ -66,13 +80,16 @@ def from_flax(params: Any) -> CellWeights:
         hint += ". These are PyTorch's keys, which our own layers have too; use from_torch"
     check_keys("from_flax", missing=missing, unknown=unknown, hint=hint)
     arrays = {key: read_array("from_flax", key, leaf) for key, leaf in given.items()}
-    on_x, on_h = cell[0].split(), cell[1].split()
-    _check_shapes(arrays, on_x, on_h)
-    (w_ih, b_ih), (w_hh, b_hh) = _join(arrays, on_x), _join(arrays, on_h)
+    _check_shapes(arrays, cell.on_x, cell.on_h)
+    (w_ih, b_ih), (w_hh, b_hh) = _join(arrays, cell.on_x), _join(arrays, cell.on_h)
     return CellWeights(w_ih, w_hh, b_ih, b_hh)
 
 
-def _leaves(tree: Mapping[Any, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _warn(message: str) -> None:
+    warnings.warn(f"from_flax: {message}", stacklevel=3)
+
+
+def _leaves(tree: Mapping[object, object]) -> Iterator[tuple[tuple[str, ...], object]]:
     """The keys of a flat tree are tuples, or are joined with slashes or dots."""
     for key, value in tree.items():
         levels = tuple(map(str, key) if isinstance(key, tuple) else re.split("[/.]", str(key)))
@@ -108,7 +125,11 @@ def _join(arrays: Mapping[str, Array], layers: list[str]) -> tuple[Array, Array 
 
 def _check_options(cell: object) -> None:
     activations = (jnp.tanh, jax.nn.relu) if hasattr(cell, "residual") else (jnp.tanh,)
-    allowed: dict[str, Any] = {"gate_fn": (jax.nn.sigmoid,), "activation_fn": activations, "residual": (False,)}
+    allowed: dict[str, tuple[object, ...]] = {
+        "gate_fn": (jax.nn.sigmoid,),
+        "activation_fn": activations,
+        "residual": (False,),
+    }
     for option, values in allowed.items():
         if (value := getattr(cell, option, values[0])) not in values:
             shown, *expected = (getattr(v, "__name__", str(v)) for v in (value, *values))

@@ -14,7 +14,7 @@ _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 _CELLS = {"LSTMCell": "lstm", "GRUCell": "gru", "SimpleRNNCell": "rnn"}
 _LAYERS = {"LSTM", "GRU", "SimpleRNN", "RNN", "Bidirectional", *_CELLS}
 # The values of each cell's options that our functions compute.
-_OPTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
+_OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
     "lstm": {"activation": ("tanh",), "recurrent_activation": ("sigmoid",)},
     "gru": {"activation": ("tanh",), "recurrent_activation": ("sigmoid",), "reset_after": (True,)},
     "rnn": {"activation": ("tanh", "relu")},
@@ -31,7 +31,7 @@ _OTHER_FORMS = {
 }
 
 
-def from_keras(weights: Any, cell: str | None = None, *, bidirectional: bool | None = None) -> Any:
+def from_keras(weights: object, cell: str | None = None, *, bidirectional: bool | None = None) -> Any:
     """Reads a Keras ``LSTM``, ``GRU`` or ``SimpleRNN``, one of their cells, or a ``Bidirectional``.
 
     Args:
@@ -47,9 +47,9 @@ def from_keras(weights: Any, cell: str | None = None, *, bidirectional: bool | N
     is_layer = hasattr(weights, "get_weights")
     if cell not in tuple(_GATES) and not (is_layer and cell is None):
         raise ValueError(f"from_keras: cell is {cell!r}; expected 'lstm', 'gru' or 'rnn'")
-    cells = _read_layer(weights, cell) if is_layer else [_read_arrays(weights, str(cell))]
-    check_directions("from_keras", cells, len(cells) == 2, bidirectional)
-    return cells if len(cells) == 2 else cells[0]
+    directions = _read_layer(weights, cell) if is_layer else [_read_arrays(weights, str(cell))]
+    check_directions("from_keras", directions, len(directions) == 2, bidirectional)
+    return directions if len(directions) == 2 else directions[0]
 
 
 def _read_layer(layer: Any, stated: str | None) -> list[CellWeights]:
@@ -108,7 +108,7 @@ def _keras_class(layer: object) -> str:
     )
 
 
-def _option(cell: object, name: str) -> Any:
+def _option(cell: object, name: str) -> object:
     value = getattr(cell, name)
     return getattr(value, "__name__", value)
 

@@ -1,7 +1,5 @@
 """CTC with Optax's arguments."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +51,7 @@ def _padding_last(logits: Array, skipped: Array) -> Array:
     return jnp.take_along_axis(logits, order[..., None], 1, mode="promise_in_bounds")
 
 
-def _as_integers(labels: Any, unused: Any) -> Any:
+def _as_integers(labels: Array | np.ndarray, unused: Array | np.ndarray) -> Array | np.ndarray:
     """Optax takes labels of a float type. A traced one that is not whole becomes -1, so its row is NaN."""
     if not jnp.issubdtype(labels.dtype, jnp.floating):
         return checks.integers("optax_ctc_loss", "labels", labels)
@@ -62,5 +60,5 @@ def _as_integers(labels: Any, unused: Any) -> Any:
         for row, j in np.argwhere(~padding & (known != np.round(known)))[:1]:
             raise ValueError(f"optax_ctc_loss: labels[{row}, {j}] is {known[row, j]}; expected a whole number")
     xp = jnp if isinstance(labels, Array) else np  # NumPy's values stay visible to ctc_loss's checks under jit.
-    is_token = (labels == xp.round(labels)) & (abs(labels.astype(np.float32)) < 2.0**31)
+    is_token = (labels == xp.round(labels)) & (xp.abs(labels.astype(np.float32)) < 2.0**31)
     return xp.where(is_token, labels, -1).astype(np.int32)

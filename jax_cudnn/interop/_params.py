@@ -16,15 +16,15 @@ def to_params(weights: Sequence[CellWeights], bidirectional: bool = False) -> di
     A layer has all its biases or none, so if there is any, the missing ones become zeros.
     """
     directions = 1 + bidirectional
-    cells = checkpoints.read_stack("to_params", weights, CellWeights, directions)
-    for i, cell in enumerate(cells):
-        inputs = cells[0].w_ih.shape[-1] if i < directions else directions * cells[0].w_hh.shape[-1]
-        if cell.w_ih.shape[-1] != inputs:
+    stack = checkpoints.read_stack("to_params", weights, CellWeights, directions)
+    for i, w in enumerate(stack):
+        inputs = stack[0].w_ih.shape[-1] if i < directions else directions * stack[0].w_hh.shape[-1]
+        if w.w_ih.shape[-1] != inputs:
             raise ValueError(
-                f"weights[{i}].w_ih has shape {cell.w_ih.shape}; expected {inputs} input features. "
+                f"to_params: weights[{i}].w_ih has shape {w.w_ih.shape}; expected {inputs} input features. "
                 f"Is bidirectional={bidirectional} right?"
             )
-    if any(cell.b_ih is not None or cell.b_hh is not None for cell in cells):
-        fill = lambda cell, bias: jnp.zeros_like(cell.w_hh[..., 0]) if bias is None else bias
-        cells = [cell._replace(b_ih=fill(cell, cell.b_ih), b_hh=fill(cell, cell.b_hh)) for cell in cells]
-    return {name: jnp.asarray(value) for name, value in names.flatten(cells, bidirectional).items()}
+    if any(w.b_ih is not None or w.b_hh is not None for w in stack):
+        fill = lambda w, bias: jnp.zeros_like(w.w_hh[..., 0]) if bias is None else bias
+        stack = [w._replace(b_ih=fill(w, w.b_ih), b_hh=fill(w, w.b_hh)) for w in stack]
+    return {name: jnp.asarray(value) for name, value in names.flatten(stack, bidirectional).items()}

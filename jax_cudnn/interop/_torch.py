@@ -34,7 +34,7 @@ class _Layer(NamedTuple):
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], prefix: str | None = None, *, bidirectional: bool | None = None
+    state_dict: Mapping[str, object], prefix: str | None = None, *, bidirectional: bool | None = None
 ) -> list[CellWeights]:
     """Reads a ``torch.nn.LSTM``, ``GRU`` or ``RNN``, one of their cells, or the parameters of one of our Flax layers.
 
@@ -59,12 +59,12 @@ def from_torch(
     depth, has_reverse = 1 + max(int(key["layer"] or 0) for key in layer.keys), any(k["reverse"] for k in layer.keys)
     stems = {"weight_ih", "weight_hh", *(key["stem"] for key in layer.keys)}
     stems |= {"bias_ih", "bias_hh"} if stems & {"bias_ih", "bias_hh"} else set()
-    wanted = [name for cell in names.of_stack(depth, has_reverse) for name in cell if name.startswith(tuple(stems))]
+    wanted = [name for fields in names.of_stack(depth, has_reverse) for name in fields if name.startswith(tuple(stems))]
     saved_as = {name: name.removesuffix("_l0") if layer.is_cell else name for name in wanted}
 
     folder = Folder(state_dict, _local_names(layer, state_dict))
-    params = {name: folder.fold(saved) for name, saved in saved_as.items()}
-    missing = [layer.prefix + saved_as[name] for name, value in params.items() if value is None]
+    params = {name: value for name, saved in saved_as.items() if (value := folder.fold(saved)) is not None}
+    missing = [layer.prefix + saved for name, saved in saved_as.items() if name not in params]
     check_keys("from_torch", missing=missing, unknown=folder.unread, hint=UNFOLDABLE if folder.unread else "")
     weights = names.unflatten(params, depth, has_reverse)
     check_directions("from_torch", weights, has_reverse, bidirectional)
@@ -107,7 +107,7 @@ def _is_stray(group: _Layer, groups: Collection[_Layer]) -> bool:
     return (wraps and (is_partial or is_raw)) or (is_partial and is_raw)
 
 
-def _choose(layers: list[_Layer], prefix: str | None, state_dict: Mapping[str, Any]) -> _Layer:
+def _choose(layers: list[_Layer], prefix: str | None, state_dict: Mapping[str, object]) -> _Layer:
     if not layers:
         nested = [k for k, v in state_dict.items() if isinstance(v, Mapping) and any(map(_KEY.fullmatch, map(str, v)))]
         hint = f". It looks like a whole checkpoint; pass its [{nested[0]!r}]" if nested else ""
@@ -131,7 +131,7 @@ def _choose(layers: list[_Layer], prefix: str | None, state_dict: Mapping[str, A
     return fitting[0]
 
 
-def _with_raw_matrices(layer: _Layer, layers: list[_Layer], state_dict: Mapping[str, Any]) -> _Layer:
+def _with_raw_matrices(layer: _Layer, layers: list[_Layer], state_dict: Mapping[str, object]) -> _Layer:
     """Follows a module that is saved under two names to the one where weight dropout keeps its raw matrices.
 
     Under the other name it shows only the dropped-out copies. Nothing but their equal values ties the two together.

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,7 +19,7 @@ UNFOLDABLE = (
 class Folder:
     """Reads one module's weights, and keeps track of the keys that went into them."""
 
-    def __init__(self, state_dict: Mapping[str, Any], keys: Mapping[str, str]) -> None:
+    def __init__(self, state_dict: Mapping[str, object], keys: Mapping[str, str]) -> None:
         """`keys` maps the module's own names to keys of `state_dict`."""
         self._state_dict, self._keys = state_dict, keys
         self._used: set[str] = set()

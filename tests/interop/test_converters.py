@@ -122,10 +122,10 @@ FLAX_CELLS = {"LSTMCell": jc.lstm, "OptimizedLSTMCell": jc.lstm, "GRUCell": jc.g
 def test_from_linen(name):
     model = nn.RNN(getattr(nn, name)(5))
     variables = randomized(jax.eval_shape(model.init, jax.random.key(0), X))
-    cell = interop.from_flax(variables["params"]["cell"])
-    assert_close(FLAX_CELLS[name](X, [cell])[0], jax.jit(model.apply)(variables, X), 1e-5)
+    weights = interop.from_flax(variables["params"]["cell"])
+    assert_close(FLAX_CELLS[name](X, [weights])[0], jax.jit(model.apply)(variables, X), 1e-5)
     boxed = jax.tree.map(lambda a: nn.Partitioned(a, (None,) * a.ndim), variables)
-    assert_close(interop.from_flax(boxed), cell, 0)
+    assert_close(interop.from_flax(boxed), weights, 0)
 
 
 @pytest.mark.parametrize("name", FLAX_CELLS)
@@ -133,11 +133,11 @@ def test_from_nnx(name):
     zeros = dict.fromkeys(["kernel_init", "recurrent_kernel_init"], nn.initializers.zeros)
     module = getattr(nnx, name)(3, 5, **zeros, rngs=nnx.Rngs(0))
     nnx.update(module, jax.device_put(randomized(nnx.state(module, nnx.Param))))
-    cell = interop.from_flax(module)
+    weights = interop.from_flax(module)
     expected = nnx.jit(lambda model: model(X))(nnx.RNN(module))
-    assert_close(FLAX_CELLS[name](X, [cell])[0], expected, 1e-5)
+    assert_close(FLAX_CELLS[name](X, [weights])[0], expected, 1e-5)
     for form in (nnx.state(module), nnx.to_pure_dict(nnx.state(module)), nnx.RNN(module)):
-        assert_close(interop.from_flax(form), cell, 0)
+        assert_close(interop.from_flax(form), weights, 0)
 
 
 @pytest.mark.parametrize("name", FLAX_CELLS)
@@ -146,13 +146,13 @@ def test_from_flax_keeps_leading_axes(name, leading):
     model = nn.RNN(getattr(nn, name)(3))  # Sizes that agree, so that a mixed-up axis is no shape error.
     one = jax.eval_shape(model.init, jax.random.key(0), X)
     seeds = randomized(jax.tree.map(lambda a: jax.ShapeDtypeStruct(leading + a.shape, a.dtype), one))
-    ours, theirs = lambda cell: FLAX_CELLS[name](X, [cell])[0], lambda variables: model.apply(variables, X)
-    to_params = lambda cell: interop.to_params([cell])
+    ours, theirs = lambda weights: FLAX_CELLS[name](X, [weights])[0], lambda variables: model.apply(variables, X)
+    to_params = lambda weights: interop.to_params([weights])
     for _ in leading:
         ours, theirs, to_params = map(jax.vmap, (ours, theirs, to_params))
-    cell = interop.from_flax(seeds)
-    assert_close(ours(cell), jax.jit(theirs)(seeds), 1e-5)
-    assert_close(interop.to_params([cell]), to_params(cell), 0)
+    weights = interop.from_flax(seeds)
+    assert_close(ours(weights), jax.jit(theirs)(seeds), 1e-5)
+    assert_close(interop.to_params([weights]), to_params(weights), 0)
 
 
 @pytest.mark.parametrize(
@@ -161,22 +161,29 @@ def test_from_flax_keeps_leading_axes(name, leading):
         ({"activation_fn": nnx.relu}, {}, "pass activation='relu'", {"activation": "relu"}),
         ({}, {"reverse": True, "keep_order": True}, "reverse=True; pass that to the call too$", {"reverse": True}),
         ({}, {"reverse": True}, "reverse each row's real outputs", {"reverse": True}),
+        ({}, {"time_major": True}, "time_major=True; pass that to the call too", {"time_major": True}),
     ],
-    ids=["relu", "reverse", "reversed outputs"],
+    ids=["relu", "reverse", "reversed outputs", "time_major"],
 )
 def test_from_flax_warns_of_what_the_call_must_be_told(of_cell, of_layer, message, options):
     model = nnx.RNN(nnx.SimpleCell(3, 5, **of_cell, rngs=nnx.Rngs(0)), **of_layer)
     with pytest.warns(UserWarning, match=message) as caught:
-        cell = interop.from_flax(model)
+        weights = interop.from_flax(model)
     assert [w.filename for w in caught if "from_flax" in str(w.message)] == [__file__]
-    y = jc.rnn(X, [cell], **options)[0]
+    y = jc.rnn(X, [weights], **options)[0]
     assert_close(y[:, ::-1] if model.reverse and not model.keep_order else y, model(X), 1e-5)
+
+
+def test_a_relu_outside_the_cell_gets_no_warning():
+    model = nnx.Module()
+    model.cell, model.activation_fn = nnx.GRUCell(3, 5, rngs=nnx.Rngs(0)), nnx.relu
+    assert_close(interop.from_flax(model), interop.from_flax(model.cell), 0)
 
 
 def test_from_flax_reads_a_stack_of_nnx_cells():
     cells = nnx.vmap(lambda key: nnx.GRUCell(3, 5, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
     expected = nnx.jit(nnx.vmap(lambda cell: cell(jnp.ones((2, 5)), X[:, 0])[0]))(cells)
-    step = lambda cell: jc.gru(X[:, :1], [cell], jnp.ones((1, 2, 5)))[0][:, 0]
+    step = lambda weights: jc.gru(X[:, :1], [weights], jnp.ones((1, 2, 5)))[0][:, 0]
     assert_close(jax.vmap(step)(interop.from_flax(cells)), expected, 1e-5)
 
 

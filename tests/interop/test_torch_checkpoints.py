@@ -111,9 +111,9 @@ def test_reparametrized_biases(form):
 
 def test_a_pruned_part_in_bfloat16():
     module = pruned(utils.weight_norm(nn.GRUCell(3, 5), "weight_hh"), "weight_hh_v")
-    (cell,) = interop.from_torch({key: value.bfloat16() for key, value in saved(module).items()})
-    assert cell.w_hh.dtype == "bfloat16"
-    assert_close(cell.w_hh, torch._weight_norm(module.weight_hh_v, module.weight_hh_g).detach(), 1e-2)
+    (weights,) = interop.from_torch({key: value.bfloat16() for key, value in saved(module).items()})
+    assert weights.w_hh.dtype == "bfloat16"
+    assert_close(weights.w_hh, torch._weight_norm(module.weight_hh_v, module.weight_hh_g).detach(), 1e-2)
 
 
 @pytest.mark.parametrize("form", [new.orthogonal, utils.parametrize.register_parametrization])
