@@ -3,15 +3,15 @@
 An episode starts with one of four cues. After a blank wait of random length comes a prompt, and the agent earns 1 if
 its action then names the cue. Without memory it earns 0.25.
 
-This is plain Flax, but for one line in `main`. On an NVIDIA GPU, that line makes one kernel of each pass of the GRU
-over a rollout. Anywhere else it changes nothing, and the two runs take about as long.
+This is plain Flax, but for one line in `main`. On an NVIDIA GPU, that line fuses the steps of each pass of the GRU
+over a rollout into one kernel. Anywhere else it changes nothing.
 """
 
 import argparse
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -25,7 +25,7 @@ import jax_cudnn as jc
 CUES, SHORTEST, LONGEST = 4, 4, 12  # The last two are the steps from a cue to its prompt.
 GAMES, STEPS, HIDDEN = 32, 128, 64  # A rollout is this many games, played side by side for this many steps.
 EPOCHS, MINIBATCHES = 4, 2
-DISCOUNT, TRACE, CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.95, 0.8, 0.2, 0.5, 0.01
+DISCOUNT, GAE_LAMBDA, CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.95, 0.8, 0.2, 0.5, 0.01
 
 
 class Games(NamedTuple):
@@ -109,20 +109,24 @@ def play(run: Run, key: Array) -> tuple[Run, Rollout]:
     action = jax.random.categorical(action_key, log_probs)
     games, reward, ends = run.games.step(action, game_key)
     seen, starts = run.games.observe(), run.games.clock == 0
-    return Run(run.learner, games, h), Rollout(
-        run.h, seen, starts, action, chosen(log_probs, action), value, reward, ends
-    )
+    log_prob = chosen(log_probs, action)
+    return Run(run.learner, games, h), Rollout(run.h, seen, starts, action, log_prob, value, reward, ends)
 
 
 def estimate_advantages(rollout: Rollout, last_value: Array) -> Array:
     """Generalized advantage estimation."""
     discounts = DISCOUNT * ~rollout.ends
     errors = rollout.reward + discounts * jnp.concatenate([rollout.value[1:], last_value[None]]) - rollout.value
-    step = lambda later, now: (now[0] + TRACE * now[1] * later,) * 2
+
+    def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, discount = now
+        advantage = error + GAE_LAMBDA * discount * later
+        return advantage, advantage
+
     return lax.scan(step, jnp.zeros(GAMES), (errors, discounts), reverse=True)[1]
 
 
-def loss(params: Any, rollout: Rollout, advantages: Array) -> Array:
+def loss(params: optax.Params, rollout: Rollout, advantages: Array) -> Array:
     _, log_probs, value = Agent().apply(params, rollout.h[0], rollout.seen, rollout.starts)
     ratio, scaled = jnp.exp(chosen(log_probs, rollout.action) - rollout.log_prob), jax.nn.standardize(advantages, None)
     gain = jnp.minimum(ratio * scaled, ratio.clip(1 - CLIP, 1 + CLIP) * scaled)
@@ -134,7 +138,8 @@ def update(run: Run, key: Array) -> tuple[Run, Array]:
     """Plays a rollout and learns from it. Also gives the mean reward of its episodes."""
     play_key, order_key = jax.random.split(key)
     run, rollout = lax.scan(play, run, jax.random.split(play_key, STEPS))
-    advantages = estimate_advantages(rollout, look(run)[2])
+    _, _, last_value = look(run)
+    advantages = estimate_advantages(rollout, last_value)
 
     def learn(learner: TrainState, games: Array) -> tuple[TrainState, None]:
         minibatch = jax.tree.map(lambda a: a[:, games], (rollout, advantages))
