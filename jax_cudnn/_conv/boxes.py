@@ -17,7 +17,7 @@ _THREADS = 2 * WARPGROUP_THREADS + 32  # Two warpgroups multiply, and one warp f
 _CLUSTER = 2
 _BARRIER_BYTES = 1024  # Left for static shared memory.
 _MOST_STRIDE = 16
-_LONGEST_GAIT, _LONGEST_BOX = 8, 256  # That TMA takes on an axis.
+_MOST_READ_STRIDE, _LONGEST_BOX = 8, 256  # That TMA takes on an axis.
 _MOST_PAIRS = 2**30 - 1  # Tiles are counted in an int.
 
 
@@ -40,26 +40,28 @@ def suits(problem: Problem, gpu: cuda.Gpu) -> bool:
 
 
 def mirrored(problem: Problem) -> Problem:
-    """The forward pass as a data gradient of stride 1, but for the gait at which it reads."""
+    """The forward pass as a data gradient of stride 1 that reads at the layer's stride."""
     merged = problem.merged()
     axes = tuple(Axis(a.out, a.size, a.window, 1, -a.dilation, -a.low) for a in merged.axes)
     return dataclasses.replace(merged, axes=axes, channels=merged.features, features=merged.channels)
 
 
 def suits_forward(problem: Problem, gpu: cuda.Gpu) -> bool:
-    return suits(mirrored(problem), gpu) and all(axis.stride <= _LONGEST_GAIT for axis in problem.merged().axes)
+    return suits(mirrored(problem), gpu) and all(axis.stride <= _MOST_READ_STRIDE for axis in problem.merged().axes)
 
 
 def plan_forward(problem: Problem, gpu: cuda.Gpu) -> Plan:
-    return plan(mirrored(problem), gpu, gaits=tuple(axis.stride for axis in problem.merged().with_axes(3)))
+    return plan(mirrored(problem), gpu, read_strides=tuple(axis.stride for axis in problem.merged().with_axes(3)))
 
 
-def plan(given: Problem, gpu: cuda.Gpu, gaits: tuple[int, ...] = (1, 1, 1)) -> Plan:
+def plan(given: Problem, gpu: cuda.Gpu, read_strides: tuple[int, ...] = (1, 1, 1)) -> Plan:
     itemsize, clusters = given.dtype.itemsize, gpu.multiprocessors // _CLUSTER
     line, widest = LINE_BYTES // itemsize, 512 // itemsize
     problem = padded(given.merged(), line if given.groups > 1 else given.vector)  # No line reaches into another group.
     shapes = (128, widest), (256, widest // 2), (128, widest // 2), (256, 64), (128, 192)
-    tiling = min((_tiling(problem, gaits, *shape) for shape in shapes), key=lambda tiling: _cycles(tiling, clusters))
+    tiling = min(
+        (_tiling(problem, read_strides, *shape) for shape in shapes), key=lambda tiling: _cycles(tiling, clusters)
+    )
     if tiling.pairs > _MOST_PAIRS:
         raise NotImplementedError("the fused convolution takes fewer than 2**31 tiles; use implementation='xla'")
 
@@ -70,14 +72,16 @@ def plan(given: Problem, gpu: cuda.Gpu, gaits: tuple[int, ...] = (1, 1, 1)) -> P
 
     channels = problem.channels // problem.groups
     layout = {
-        "axes": list(map(_box_axis, problem.axes, tiling.box[1:], gaits)),
+        "axes": list(map(_box_axis, problem.axes, tiling.box[1:], read_strides)),
         "panels": divisor(ceil_div(channels, tiling.channels)),
         "groups": divisor(problem.groups),
         "rows": tiling.box[0],
         "pairs": tiling.pairs,
     }
     views = {
-        "dy": View((problem.features, *problem.out[::-1], problem.batch), (line, *tiling.box[::-1]), (1, *gaits[::-1])),
+        "dy": View(
+            (problem.features, *problem.out[::-1], problem.batch), (line, *tiling.box[::-1]), (1, *read_strides[::-1])
+        ),
         "kernel": View((problem.features, channels, math.prod(problem.window)), (line, tiling.channels // _CLUSTER, 1)),
     }
     sizes = tiling.places, tiling.channels, stages, _THREADS, _CLUSTER, shared_bytes
@@ -89,13 +93,15 @@ def plan(given: Problem, gpu: cuda.Gpu, gaits: tuple[int, ...] = (1, 1, 1)) -> P
     return Plan(problem, "_conv/kernels/boxes.cuh", kernel, grid, layout, cycles, views)
 
 
-def _tiling(problem: Problem, gaits: tuple[int, ...], places: int, channels: int) -> _Tiling:
+def _tiling(problem: Problem, read_strides: tuple[int, ...], places: int, channels: int) -> _Tiling:
     periods = problem.batch, *map(_periods, problem.axes)
 
     def pairs(box: tuple[int, ...]) -> int:
         return ceil_div(math.prod(map(ceil_div, periods, box)), _CLUSTER)
 
-    box = min((box for box in _boxes(places) if max(map(operator.mul, box[1:], gaits)) <= _LONGEST_BOX), key=pairs)
+    box = min(
+        (box for box in _boxes(places) if max(map(operator.mul, box[1:], read_strides)) <= _LONGEST_BOX), key=pairs
+    )
     panels = ceil_div(problem.channels // problem.groups, channels)
     return _Tiling(places, channels, box, pairs(box) * problem.groups * panels * problem.phases)
 
@@ -122,7 +128,7 @@ def _periods(axis: Axis) -> int:
     return ceil_div(axis.size, axis.stride)
 
 
-def _box_axis(axis: Axis, extent: int, gait: int) -> dict[str, object]:
+def _box_axis(axis: Axis, extent: int, read_stride: int) -> dict[str, object]:
     taps = [{"w": 0, "offset": 0, "count": 0}] * _MOST_STRIDE  # By phase. Some may have none.
     for w in range(min(axis.tap_step, axis.window)):
         period, phase = divmod(w * axis.dilation - axis.low, axis.stride)
@@ -133,6 +139,6 @@ def _box_axis(axis: Axis, extent: int, gait: int) -> dict[str, object]:
         "extent": divisor(extent),
         "tap_step": axis.tap_step,
         "out_step": axis.out_step,
-        "gait": gait,
+        "read_stride": read_stride,
         "taps": taps,
     }

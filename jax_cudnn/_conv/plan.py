@@ -18,7 +18,7 @@ class View(NamedTuple):
 
     shape: tuple[int, ...]
     box: tuple[int, ...]
-    gaits: tuple[int, ...] = ()
+    element_strides: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,7 @@ struct Taps {
 struct BoxAxis {
   Divisor phases, boxes, extent;  // `extent` periods to a box.
   int tap_step, out_step;
-  int gait;  // The places of dy to a period: 1, or the stride of a forward pass.
+  int read_stride;  // The places of dy to a period: 1, or the stride of a forward pass.
   Taps taps[kMostStride];
 };
 
@@ -89,7 +89,7 @@ __device__ void Fetch(const typename S::Params& p, const Layout& layout, const T
     const Taps taps = axis.taps[tile.phase[a]];
 #pragma unroll 1
     for (int i = 0; i < taps.count; ++i)
-      visit(taps.w + i * axis.tap_step, tile.period[a] * axis.gait + taps.offset - i * axis.out_step);
+      visit(taps.w + i * axis.tap_step, tile.period[a] * axis.read_stride + taps.offset - i * axis.out_step);
   };
   const int half = blockIdx.x % 2 * S::kChannels / 2, first = tile.group * p.features;
   for_each_tap(0, [&](int wz, int z) {
