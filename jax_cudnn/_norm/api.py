@@ -1,5 +1,7 @@
 """The public normalization functions."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
 
 import jax
@@ -154,6 +156,9 @@ def _call(
 ) -> Array:
     """Holds the constants that are numbers to the type that the arrays give."""
     dtype = numerics.promote(*jax.tree.leaves((x, means, constants)))
+    places = math.prod(window.size for window in problem.windows)
+    if problem.renormalize or places > sys.float_info.max:  # Only then must the number itself be held.
+        checks.in_range(operation.name, "the number of places in the window", places, dtype)
     numbers = {"alpha times a weight of the window": problem.scale, "beta": problem.beta, "k": problem.k}
     for name, value in numbers.items():
         checks.in_range(operation.name, name, value, dtype)

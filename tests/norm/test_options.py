@@ -204,6 +204,8 @@ def test_only_cudnn_declines_the_rest(options, reason):
         ({"window": SKEWED, "size": 4}, ValueError, "size is 4, and window is given too"),
         ({"size": (3,)}, ValueError, "size has 1 entries; expected 2"),
         ({"size": (3, 0)}, ValueError, "size is 0"),
+        ({"size": 10**30, "renormalize": True}, ValueError, "places in the window is 10+; .* range of float32"),
+        ({"size": 10**200}, ValueError, "places in the window is 10+; expected"),
         ({"renormalize": 1}, TypeError, "renormalize is 1"),
         ({"alpha": np.ones(4)}, ValueError, r"alpha has shape \(4,\); expected a scalar or \[C\] = \(3,\)"),
         ({"k": np.float32([1, -2, 1])}, ValueError, "k is -2.0.*negative"),
