@@ -25,7 +25,7 @@ def draw(rng: np.random.Generator) -> Layer:
     """Sizes are uniform in their logarithms. Half of the layers have channels in multiples of 8 or 32."""
 
     def size(least: int, most: int, is_round: bool) -> int:
-        drawn = round(math.exp(rng.uniform(math.log(least), math.log(most))))
+        drawn = sampling.log_uniform(rng, least, most)
         each = (32 if drawn > 64 else 8 if drawn > 4 else 1) if is_round else 1
         return round(drawn / each) * each
 

@@ -5,7 +5,6 @@ minutes at each size to tune its own.
 """
 
 import dataclasses
-import math
 import os
 
 os.environ["XLA_FLAGS"] = "--xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
@@ -25,7 +24,7 @@ def draw(rng: np.random.Generator) -> Shape:
     """Sizes are uniform in their logarithms. Half are multiples of 16 or 64, which suit PyTorch best."""
 
     def size(least: int, most: int) -> int:
-        drawn = round(math.exp(rng.uniform(math.log(least), math.log(most))))
+        drawn = sampling.log_uniform(rng, least, most)
         each = (64 if drawn > 256 else 16 if drawn > 16 else 1) if rng.random() < 0.5 else 1
         return round(drawn / each) * each
 

@@ -1,6 +1,7 @@
-"""What the samples of random problems share: their options, and their verdict."""
+"""What the samples of random problems share: their options, how they draw a size, and their verdict."""
 
 import argparse
+import math
 import sys
 
 import numpy as np
@@ -17,6 +18,10 @@ def parse(description: str, points: int) -> argparse.Namespace:
     if jax.default_backend() != "gpu" or not torch.cuda.is_available():
         sys.exit("The sample needs an NVIDIA GPU that both JAX and PyTorch can use.")
     return options
+
+
+def log_uniform(rng: np.random.Generator, least: int, most: int) -> int:
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))))
 
 
 def judge(rows: list[Row]) -> None:
