@@ -91,7 +91,10 @@ def static_float(operation: str, name: str, value: object) -> float:
     """Checks for a Python or NumPy number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{operation}: {name} is {value!r}; expected a Python number, as this option is static")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{operation}: {name} is too large; expected a number within the range of float64") from error
 
 
 def in_range(operation: str, name: str, value: float, dtype: DTypeLike) -> None:

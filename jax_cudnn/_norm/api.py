@@ -139,7 +139,7 @@ def _check(
 
 def _check_means(name: str, means: ArrayLike, x: Checked) -> Checked:
     if type(means) is int or type(means) is float:  # As in `jnp`, a Python number does not widen x.
-        return jnp.asarray(float(means))
+        return jnp.asarray(checks.static_float(name, "means", means))
     means = checks.floats(name, "means", means)
     if means.ndim > x.ndim or any(n not in (1, full) for n, full in zip(means.shape[::-1], x.shape[::-1])):
         raise ValueError(f"{name}: means has shape {means.shape}; expected one that broadcasts to x's, {x.shape}")

@@ -50,6 +50,7 @@ def _weights(operation: str, name: str, value: object) -> Window:
         raise ValueError(f"{operation}: {name}[{i}] is {weights[i]}; expected a finite weight of at least 0")
     if not weights.any():
         raise ValueError(f"{operation}: {name} has no weight above 0; expected at least one")
+    checks.in_range(operation, f"the sum of {name}", sum(weights.tolist()), np.float64)
     is_box = (weights == weights[0]).all()
     return Window(len(weights), math.fsum(weights), None if is_box else tuple((weights / weights.mean()).tolist()))
 

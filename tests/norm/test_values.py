@@ -207,6 +207,7 @@ def test_every_run_gives_the_same_bits(implementation, rng):
         ({"alpha": 1e41}, ValueError, "alpha times a weight of the window is .*; expected .* range of float32"),
         ({"beta": -1e39}, ValueError, r"beta is -1e\+39; expected .* range of float32"),
         ({"k": 1e39}, ValueError, r"k is 1e\+39; expected .* range of float32"),
+        ({"alpha": 10**400}, ValueError, "alpha is too large; expected .* range of float64"),
         ({"k": "2"}, TypeError, "k is '2'"),
         ({"channels_first": "yes"}, TypeError, "channels_first is 'yes'"),
         ({"implementation": "fast"}, ValueError, "implementation is 'fast'"),
