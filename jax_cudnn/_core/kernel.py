@@ -92,8 +92,8 @@ class Kernel:
       takes: `(problem, G, B) ->` whether one launch can take so many, now that `vmap` has added to them. If not, the
         groups or the rows are launched in parts.
       plain: What the default runs if the launch fails to compile, in the form of `reference`; by default, that.
-      reads: The kernel whose residuals this one reads. Once the default has run plain JAX in place of that one, it
-        does so for this one too.
+      reads: The kernel whose residuals this one reads. For a problem in which the default has run plain JAX in place
+        of that one, it does so for this one too.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Kernel:
     ) -> None:
         self.shapes, self.launch, self.reference, self.transpose = shapes, launch, reference, transpose
         self.takes, self.plain, self.reads = takes, plain or reference, reads
-        self.failure: extension.CompileError | None = None
+        self.failures: dict[BaseProblem, extension.CompileError] = {}
         self.primitive = core.Primitive(f"jax_cudnn_{name}")
         self.primitive.multiple_results = True
         self._jitted = jax.jit(self._bind_in_jit, static_argnums=1)
@@ -217,13 +217,13 @@ class Kernel:
             for a, by_row in zip(args, call.operand_has_rows)
         ]
         try:
-            if call.problem.by_default and self.reads and self.reads.failure:
-                raise self.reads.failure
+            if self.reads and call.problem in self.reads.failures:
+                raise self.reads.failures[call.problem]
             out = self._launch_in_parts(call, flat, *merged, row_axis=int(has_groups))
         except extension.CompileError as error:
             if not call.problem.by_default:
                 raise
-            self.failure = error
+            self.failures[call.problem] = error
             extension.warn_once(str(error), topic="compiling")
             out = self._run_plain(*args, call=call)
             out += [_poison(shape, s.dtype) for shape, s in zip(shapes[len(out) :], call.shapes[len(out) :])]

@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn as jc
 from ctc import oracle
 from ctc.problems import concatenate, draw
-from jax_cudnn._core.extension import CompileError
-from support import assert_close, implementations, kernels_in, lower_for_cuda, stand_in
+from support import assert_close, implementations, kernels_in, lower_for_cuda
 
 Z = np.zeros((1, 3, 3), np.float32)
 
@@ -107,15 +106,6 @@ def test_cudnn_is_called_once_for_the_loss_and_its_gradient():
     gradient = jax.grad(lambda x, y: jc.ctc_loss(x, y, implementation="cudnn").sum())
     program = lower_for_cuda(gradient, *abstract(2, 50, 7, 9))
     assert re.findall(r"custom_call @jax_cudnn_(\w+)", program) == ["ctc_loss"]
-
-
-def test_an_earlier_failure_to_compile_does_not_stop_a_named_gradient(monkeypatch):
-    """The default has once run plain JAX in place of some variant of the forward kernel."""
-    with stand_in.cpu_as_gpu():
-        for kernel in stand_in.native_kernels():
-            monkeypatch.setattr(kernel, "failure", CompileError("another variant could not compile"))
-        gradient = jax.grad(lambda x: jc.ctc_loss(x, [[1]], implementation="fused").sum())(Z)
-    assert_close(gradient, oracle.loss(Z, [[1]])[1], 1e-5)
 
 
 @implementations("fused")

@@ -175,7 +175,7 @@ def test_the_default_outlives_a_compiler_that_fails(monkeypatch, name):
     monkeypatch.setattr(compiler, "options_for", lambda gpu: ["--no-such-option"])
     monkeypatch.setattr(extension, "PLATFORM", "cpu")
     for kernel in stand_in.native_kernels():
-        monkeypatch.setattr(kernel, "failure", None)
+        monkeypatch.setattr(kernel, "failures", {})
     jax.clear_caches()
     with stand_in.all_installed(), jax.default_device(jax.devices("cpu")[0]):
         with pytest.raises(NotImplementedError, match=r"(?s)could not compile .*Reinstall.*no-such-option"):
@@ -186,21 +186,38 @@ def test_the_default_outlives_a_compiler_that_fails(monkeypatch, name):
     jax.clear_caches()
 
 
+def fail_to_compile(*_):
+    raise extension.CompileError("it could not compile")
+
+
 @pytest.mark.parametrize("name, broken", [("lstm", "lstm_fwd"), ("lstm", "lstm_bwd"), ("conv_transpose", "data_grad")])
 def test_the_default_outlives_one_kernel_that_fails(monkeypatch, name, broken):
     """A backward kernel must not read residuals that were never made."""
-
-    def fail(*_):
-        raise extension.CompileError("it could not compile")
-
     with stand_in.cpu_as_gpu(), monkeypatch.context() as patch:
         for kernel in stand_in.native_kernels():
-            patch.setattr(kernel, "failure", None)
+            patch.setattr(kernel, "failures", {})
             if kernel.primitive.name.endswith(broken):
-                patch.setattr(kernel, "launch", fail)
+                patch.setattr(kernel, "launch", fail_to_compile)
         actual, (warning,) = warnings_of(lambda: jax.jit(train(function(name, None)))(*arguments(name)))
         assert "could not compile" in warning
         assert_close(actual, expected(name)(*arguments(name)), 2e-5)
+
+
+@pytest.mark.parametrize("implementation, frames", [("fused", 3), (None, 4)], ids=["named", "another problem"])
+def test_a_failure_to_compile_spares_other_calls(monkeypatch, implementation, frames):
+    def gradient(implementation, frames):
+        loss = lambda x: jc.ctc_loss(x, [[1]], implementation=implementation).sum()
+        return jax.jit(jax.grad(loss))(np.zeros((1, frames, 3), "f"))
+
+    with stand_in.cpu_as_gpu():
+        with monkeypatch.context() as broken:
+            for kernel in stand_in.native_kernels():
+                monkeypatch.setattr(kernel, "failures", {})
+                broken.setattr(kernel, "launch", fail_to_compile)
+            assert warnings_of(lambda: gradient(None, 3))[1]
+        stand_in.LAUNCHES.clear()
+        assert_close(gradient(implementation, frames), gradient("xla", frames), 1e-5)
+    assert [name[-3:] for name, _ in stand_in.LAUNCHES] == ["fwd", "bwd"]
 
 
 def test_no_gpu(machine, monkeypatch):
