@@ -6,7 +6,7 @@ The protocols are `Var | Literal`, `JaxprEqn` and `Jaxpr`, narrowed to arrays: J
 import collections
 import os
 import site
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -55,6 +55,14 @@ class Unfusable(Exception):
 
 def equations(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> list[Equation]:
     return cast(list[Equation], jaxpr.eqns)
+
+
+def nested(eqn: Equation) -> Iterator[Equation]:
+    """An equation, and those within it at any depth."""
+    yield eqn
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for each in equations(jaxpr):
+            yield from nested(each)
 
 
 def is_variable(atom: Atom) -> bool:

@@ -22,6 +22,7 @@ from jax_cudnn._scan.jaxprs import (
     bind,
     equations,
     is_variable,
+    nested,
     reads,
     value_of,
     variables,
@@ -128,9 +129,8 @@ class Step:
 
 def read(loop: Loop) -> Step:
     """Raises `Unfusable` if the step's operations could not run in another order, or for all steps at once."""
-    for eqn in equations(loop.body):
-        _check_effects(eqn)
-    _check_arrays(cast(Jaxpr, loop.body.jaxpr))
+    _check_effects(loop.body)
+    _check_arrays(loop.body)
     types = [keys.type_of_words(aval) for aval in loop.body.in_avals]
     return _trace(loop, lambda *operands: _Inliner().call(loop.body, operands, None), types)
 
@@ -150,7 +150,7 @@ def _trace(loop: Loop, flat_body: Callable[..., list[Array]], types: Sequence[Sh
     closed = _within_shard_map(types, lambda: jax.make_jaxpr(flat_body)(*types))
     jaxpr = cast(Jaxpr, pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0])
     for eqn in jaxpr.eqns:
-        _check(eqn, eqn)
+        _check_batching(eqn)
     first_input = loop.constants + loop.carries
     return Step(
         eqns=jaxpr.eqns,
@@ -172,34 +172,31 @@ def _within_shard_map(types: Sequence[ShapedArray], trace: Callable[[], core.Clo
     return traced[0]
 
 
-def _check_effects(eqn: Equation) -> None:
-    inner = list(core.jaxprs_in_params(eqn.params))
-    if eqn.effects and not inner and eqn.primitive.name not in _ACROSS_DEVICES:
-        raise Unfusable.at(eqn, "has side effects, or talks to other devices")
-    for jaxpr in inner if eqn.effects else ():
-        for each in equations(jaxpr):
-            _check_effects(each)
+def _is_call(eqn: Equation) -> bool:
+    """Whether it holds other equations, which answer for it."""
+    return bool(list(core.jaxprs_in_params(eqn.params)))
 
 
-def _check_arrays(jaxpr: Jaxpr) -> None:
-    for var in (*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)):
-        if not isinstance(var.aval, ShapedArray):
-            raise Unfusable(f"its step has a value of type {var.aval.str_short()}, which is not an array")
-    for eqn in jaxpr.eqns:
-        for inner in core.jaxprs_in_params(eqn.params):
-            _check_arrays(cast(Jaxpr, inner))
+def _check_effects(body: core.ClosedJaxpr) -> None:
+    for eqn in (each for outer in equations(body) if outer.effects for each in nested(outer)):
+        if eqn.effects and not _is_call(eqn) and eqn.primitive.name not in _ACROSS_DEVICES:
+            raise Unfusable.at(eqn, "has side effects, or talks to other devices")
 
 
-def _check(eqn: Equation, blamed: Equation) -> None:
-    name = eqn.primitive.name
-    inner = list(core.jaxprs_in_params(eqn.params))
-    if name in _OPAQUE or not (inner or not eqn.invars or eqn.primitive in batching.fancy_primitive_batchers):
-        raise Unfusable.at(blamed, "cannot run for all steps at once")
-    if name == "rng_bit_generator" or any(keys.is_foreign(atom.aval) for atom in eqn.invars):
-        raise Unfusable.at(blamed, "draws other numbers when it runs for all steps at once; use threefry keys")
-    for jaxpr in inner:
-        for each in equations(jaxpr):
-            _check(each, blamed)
+def _check_arrays(body: core.ClosedJaxpr) -> None:
+    eqns = (each for outer in equations(body) for each in nested(outer))
+    for aval in (*body.in_avals, *(atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))):
+        if not isinstance(aval, ShapedArray):
+            raise Unfusable(f"its step has a value of type {aval.str_short()}, which is not an array")
+
+
+def _check_batching(outer: Equation) -> None:
+    for eqn in nested(outer):
+        has_rule = _is_call(eqn) or not eqn.invars or eqn.primitive in batching.fancy_primitive_batchers
+        if eqn.primitive.name in _OPAQUE or not has_rule:
+            raise Unfusable.at(outer, "cannot run for all steps at once")
+        if eqn.primitive.name == "rng_bit_generator" or any(keys.is_foreign(atom.aval) for atom in eqn.invars):
+            raise Unfusable.at(outer, "draws other numbers when it runs for all steps at once; use threefry keys")
 
 
 class _Inliner:
