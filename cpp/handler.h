@@ -13,6 +13,9 @@ namespace ffi = xla::ffi;
 using In = ffi::AnyBuffer;  // An operand, or the array of a result.
 using Out = ffi::Result<ffi::AnyBuffer>;
 
+inline In ArrayAt(const ffi::RemainingArgs& operands, size_t i) { return *operands.get<In>(i); }
+inline In ArrayAt(const ffi::RemainingRets& results, size_t i) { return **results.get<In>(i); }
+
 inline ffi::Error ToError(ffi::Error error, const char*) { return error; }
 
 inline ffi::Error ToError(CUresult status, const char* call) {

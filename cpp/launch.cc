@@ -83,8 +83,8 @@ ffi::Error Launch(CUstream stream, int32_t device, ffi::RemainingArgs operands, 
           "this program was lowered by another version of jax_cudnn");
   const Geometry& geometry = Records<Geometry>(geometry_words).front();
   std::vector<In> buffers;
-  for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<In>(i));
-  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<In>(i));
+  for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(ArrayAt(operands, i));
+  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(ArrayAt(results, i));
   for (const In& buffer : buffers) {
     REQUIRE(Address(buffer.untyped_data()) % 16 == 0, "buffers must be aligned to 16 bytes");
   }

@@ -59,9 +59,6 @@ struct BackwardResults {
 template <typename Arrays>
 constexpr size_t kArraysIn = sizeof(Arrays) / sizeof(In);
 
-In ArrayAt(const ffi::RemainingArgs& operands, size_t i) { return *operands.get<In>(i); }
-In ArrayAt(const ffi::RemainingRets& results, size_t i) { return **results.get<In>(i); }
-
 // Fills one of those structs, field by field. Empty if the call has another number of arrays.
 template <typename Arrays>
 std::optional<Arrays> Read(const auto& list) {

@@ -10,7 +10,6 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._conv import layouts
 from jax_cudnn._conv.layouts import Pass
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._cuda import ceil_div
 
 
 class View(NamedTuple):
@@ -86,5 +85,5 @@ def divisor(value: int) -> Divisor:
 
 def padded(problem: Problem, multiple: int = 1) -> Problem:
     """With three spatial axes, and each group's features rounded up to a multiple."""
-    features = ceil_div(problem.features // problem.groups, multiple) * multiple
+    features = cuda.round_up(problem.features // problem.groups, multiple)
     return dataclasses.replace(problem, axes=problem.with_axes(3), features=problem.groups * features)

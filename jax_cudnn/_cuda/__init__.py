@@ -6,9 +6,9 @@ operations share. Where a header there needs planning, the Python file of the sa
 """
 
 from jax_cudnn._cuda.gpu import Gpu, obstacle, target
-from jax_cudnn._cuda.launch import Grid, launch
+from jax_cudnn._cuda.launch import Grid, OutputArrays, launch
 from jax_cudnn._cuda.limits import why_not_float32, why_too_large
-from jax_cudnn._cuda.parameters import WAVE_START, WORD, Output, TensorMap, ctype
+from jax_cudnn._cuda.parameters import WAVE_START, WORD, Output, TensorMap, ctype, struct
 from jax_cudnn._cuda.sizes import ceil_div, pad, round_up
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Gpu",
     "Grid",
     "Output",
+    "OutputArrays",
     "TensorMap",
     "ceil_div",
     "ctype",
@@ -24,6 +25,7 @@ __all__ = [
     "obstacle",
     "pad",
     "round_up",
+    "struct",
     "target",
     "why_not_float32",
     "why_too_large",

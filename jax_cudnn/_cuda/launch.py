@@ -15,6 +15,7 @@ from jax_cudnn._cuda.parameters import WAVE_START, Layout, Output, TensorMap
 
 _MOST_BLOCKS = (2**31 - 1, 65_535, 65_535)  # In one launch, along x, y and z.
 _TENSOR_MAP_TYPES = {2: 1, 4: 11}  # By an element's bytes: CU_TENSOR_MAP_DATA_TYPE_UINT16 and _TFLOAT32.
+OutputArrays = dict[Any, Any]  # The array of each `Output`. None maps to None, so an absent one needs no special case.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Grid:
     wave: int = _MOST_BLOCKS[1]
 
 
-def launch(header: str, kernel: str, grid: Grid, *arguments: object, source: str = "") -> dict[Output | None, Any]:
+def launch(header: str, kernel: str, grid: Grid, *arguments: object, source: str = "") -> OutputArrays:
     """Compiles a kernel for the GPU at hand, unless a cache has it, and launches it.
 
     Args:
@@ -49,7 +50,7 @@ def launch(header: str, kernel: str, grid: Grid, *arguments: object, source: str
       source: Generated code that follows the header, and may define the kernel in its place.
 
     Returns:
-      The array of each `Output` among the arguments. None maps to None, so an absent one needs no case of its own.
+      The array of each `Output` among the arguments.
     """
     layouts = [parameters.lay_out(argument) for argument in arguments]
     compiled = compiler.build(parameters.checked_source(header, source, kernel, layouts), kernel, gpu.target())

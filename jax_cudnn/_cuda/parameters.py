@@ -30,6 +30,12 @@ def ctype(dtype: DTypeLike, is_split: bool = False) -> str:
     return "Single" if is_split else _CTYPES[jnp.dtype(dtype).name]
 
 
+def struct(name: str, /, **fields: object) -> str:
+    """A template's argument. Its fields are named, so one that the kernel lacks fails to compile."""
+    spell = lambda value: str(value).lower() if isinstance(value, bool) else value
+    return f"{name}{{{', '.join(f'.{field}={spell(value)}' for field, value in fields.items())}}}"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Output:
     """An array that the kernel writes: a result, or a workspace.

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._core import numerics
-from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward, Written, sums_like, window_axes
+from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward, sums_like, window_axes
 from jax_cudnn._norm.problem import Problem
 
 _THREADS = 256
@@ -25,11 +25,11 @@ class Plan(NamedTuple):
         axis = self.problem.channel_axis
         return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
-    def forward(self, formulas: Formulas, io: Forward) -> Written:
+    def forward(self, formulas: Formulas, io: Forward) -> cuda.OutputArrays:
         reads = io._replace(y=None, squares=None)
         return self._merge_axes("AxisForward", formulas, io, reads, {"shift": None, "spread": None})
 
-    def backward(self, formulas: Formulas, io: Backward) -> Written:
+    def backward(self, formulas: Formulas, io: Backward) -> cuda.OutputArrays:
         x, seeding = io.x, io._replace(dx=None, dmeans=None)
         seeds = {"sum": None, "weight": sums_like(x), "moment": sums_like(x)}
         seeded = _launch("SeedBackward", x, np.int64(x.size), *formulas, seeding, seeds)
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
     def _merge_axes(
         self, name: str, formulas: Formulas, io: Forward | Backward, reads: Forward | Backward, sums: Fields
-    ) -> Written:
+    ) -> cuda.OutputArrays:
         """Launches a kernel for each axis, which merges the partial `sums` of the one before.
 
         The last one writes the results in `io`. The others get `reads`, which is `io` without them.
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
         return _launch(name, x, shape | {"current": 0}, *formulas, io, sums, dict.fromkeys(sums))
 
 
-def _launch(name: str, x: Array, *arguments: object) -> Written:
+def _launch(name: str, x: Array, *arguments: object) -> cuda.OutputArrays:
     kernel = f"norm::{name}<{cuda.ctype(x.dtype)}, {_THREADS}>"
     grid = cuda.Grid(cuda.ceil_div(x.size, _THREADS), _THREADS)
     return cuda.launch("_norm/kernels/by_axis.cuh", kernel, grid, *arguments)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from jax_cudnn._norm.problem import Problem
 from jax_cudnn._norm.taps import Taps
 
 Fields = Mapping[str, object]  # A kernel's parameter, by field.
-Written = dict[Any, Any]  # What `cuda.launch` returns: the array of each `Output`, and None for None.
 
 
 class Axis(NamedTuple):

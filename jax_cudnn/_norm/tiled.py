@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_cudnn import _cuda as cuda
 from jax_cudnn._norm import tiling
-from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward, Written
+from jax_cudnn._norm.formula import Axis, Backward, Fields, Formulas, Forward
 from jax_cudnn._norm.problem import Problem
 from jax_cudnn._norm.tiling import Cut, Tiling
 
@@ -32,16 +32,16 @@ class Plan(NamedTuple):
             after = after // tiles.rows.length * tiles.segments
         return tiles.planes * tiles.segments * self.row_stride // (channels * after), channels, after
 
-    def forward(self, formulas: Formulas, io: Forward) -> Written:
+    def forward(self, formulas: Formulas, io: Forward) -> cuda.OutputArrays:
         return self._launch("TiledForward", formulas, io, self.tiles.variant.shared_bytes(backward=False))
 
-    def backward(self, formulas: Formulas, io: Backward) -> Written:
+    def backward(self, formulas: Formulas, io: Backward) -> cuda.OutputArrays:
         variant = self.tiles.variant
         return self._launch(
             "TiledBackward", formulas, io, variant.shared_bytes(backward=True), variant.resident_threads
         )
 
-    def _launch(self, name: str, formulas: Formulas, io: Forward | Backward, *sizes: int) -> Written:
+    def _launch(self, name: str, formulas: Formulas, io: Forward | Backward, *sizes: int) -> cuda.OutputArrays:
         constants = cuda.ctype(io.x.dtype), self._variant(), tiling.ROWS_PER_STEP, *sizes
         kernel = f"norm::{name}<{', '.join(map(str, constants))}>"
         grid = cuda.Grid(self.tiles.blocks, self.tiles.threads)
@@ -49,18 +49,17 @@ class Plan(NamedTuple):
         return cuda.launch("_norm/kernels/tiled.cuh", kernel, grid, *arguments)
 
     def _variant(self) -> str:
-        """The struct `Variant`, as a template's argument."""
         problem, tiles = self
-        fields = {
-            "reach": tiles.variant.reach,
-            "threads": tiles.variant.threads,
-            "row_taps": _ROW_TAPS,
-            "cross_taps": tiling.MOST_CROSS_WINDOW,
-            "weighs": any(window.profile for window in problem.windows),
-            "renormalizes": problem.renormalize,
-            "learns": bool(problem.arrays),
-        }
-        return "norm::Variant{" + ", ".join(str(int(value)) for value in fields.values()) + "}"
+        return cuda.struct(
+            "norm::Variant",
+            reach=tiles.variant.reach,
+            threads=tiles.variant.threads,
+            row_taps=_ROW_TAPS,
+            cross_taps=tiling.MOST_CROSS_WINDOW,
+            weighs=any(window.profile for window in problem.windows),
+            renormalizes=problem.renormalize,
+            learns=bool(problem.arrays),
+        )
 
     def _loops(self, shape: tuple[int, ...]) -> Fields:
         problem, tiles = self

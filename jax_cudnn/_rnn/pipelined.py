@@ -12,7 +12,7 @@ from jax_cudnn import _cuda as cuda
 from jax_cudnn._cuda import ceil_div, round_up, team
 from jax_cudnn._cuda.hopper import LINE_BYTES, SWIZZLE_BYTES, WARPGROUP_THREADS
 from jax_cudnn._cuda.team import COUNTER_BYTES
-from jax_cudnn._rnn.sweep import ALIGNMENT, BYTES_PER_MICROSECOND, Arrays, Origins, Sweep, Written, resources, struct
+from jax_cudnn._rnn.sweep import ALIGNMENT, BYTES_PER_MICROSECOND, Arrays, Origins, Sweep, Written, resources
 
 _ROWS = 64  # Of one wgmma.
 _STAGE_BYTES = _ROWS * LINE_BYTES + 16  # With its two barriers.
@@ -77,9 +77,8 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        shape = (
-            f"{self.sweep.units_type(self.vector, self.sweep.gates)}, {struct('Pipeline', **self.pipeline._asdict())}"
-        )
+        pipeline = cuda.struct("rnn::Pipeline", **self.pipeline._asdict())
+        shape = f"{self.sweep.units_type(self.vector, self.sweep.gates)}, {pipeline}"
         sent = self.pipeline.warpgroups * _ROWS * self.depth * self.sweep.element_bytes
         return f"rnn::PipelinedSweep<rnn::Pipelined<{shape}>, {resources(self.grid, factor_bytes=sent)}>"
 

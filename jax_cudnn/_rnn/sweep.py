@@ -154,8 +154,8 @@ class Sweep:
     def units_type(self, count: int, padded_gates: int) -> str:
         """The C++ type of so many neighbouring units, in kernels/passes.cuh."""
         problem, forward = self.problem, not self.backward
-        layer = struct(
-            "Layer",
+        layer = cuda.struct(
+            "rnn::Layer",
             cell=f"rnn::Cell::{problem.cell.in_kernels}",
             hidden=self.hidden,
             padded_gates=padded_gates,
@@ -184,16 +184,10 @@ class Sweep:
         return Written(**{name: results[output] for name, output in arrays.outputs.items()})
 
 
-def struct(name: str, **fields: object) -> str:
-    """A template's argument. Its fields are named, so one that the kernel lacks fails to compile."""
-    spell = lambda value: str(value).lower() if isinstance(value, bool) else value
-    return f"rnn::{name}{{{', '.join(f'.{field}={spell(value)}' for field, value in fields.items())}}}"
-
-
 def resources(grid: cuda.Grid, factor_bytes: int = 0, term_bytes: int = 0) -> str:
     """`Resources`, in kernels/sweep.cuh."""
     block = {"threads": grid.threads, "shared_bytes": grid.shared_bytes}
-    return struct("Resources", **block, factor_bytes=factor_bytes, term_bytes=term_bytes)
+    return cuda.struct("rnn::Resources", **block, factor_bytes=factor_bytes, term_bytes=term_bytes)
 
 
 def stored_in_order(array: Array) -> Array:

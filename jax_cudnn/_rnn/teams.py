@@ -20,7 +20,7 @@ from jax_cudnn._cuda.team import (
     TILE_ROWS,
     WARPS,
 )
-from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, Written, resources, struct
+from jax_cudnn._rnn.sweep import Arrays, Origins, Sweep, Written, resources
 
 
 class _Link(NamedTuple):
@@ -140,7 +140,7 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        shape = f"{self.sweep.units_type(1, _PADDED_GATES)}, {struct('Team', **self.team._asdict())}"
+        shape = f"{self.sweep.units_type(1, _PADDED_GATES)}, {cuda.struct('rnn::Team', **self.team._asdict())}"
         name = "Scatter" if self.sweep.backward else "Gather"
         sent = 0 if self.team.is_cluster else self.receivers * self.message_bytes
         given = (

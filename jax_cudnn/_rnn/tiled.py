@@ -20,7 +20,7 @@ from jax_cudnn._cuda.team import (
     TILE_ROWS,
     WARPS,
 )
-from jax_cudnn._rnn.sweep import BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, Written, resources, struct
+from jax_cudnn._rnn.sweep import BYTES_PER_MICROSECOND, WORD, Arrays, Origins, Sweep, Written, resources
 
 _ROWS = 8, 16, 24, 32, 40, 48, 64  # Of a team.
 _REGISTERS = 208  # Of a thread's 255, for what `Plan.working_registers` counts and for weights.
@@ -117,7 +117,8 @@ class Plan:
 
     @property
     def kernel(self) -> str:
-        shape = f"{self.sweep.units_type(2, self.sweep.padded_gates)}, {struct('Tiling', **self.tiling._asdict())}"
+        tiling = cuda.struct("rnn::Tiling", **self.tiling._asdict())
+        shape = f"{self.sweep.units_type(2, self.sweep.padded_gates)}, {tiling}"
         return f"rnn::TiledSweep<rnn::Tiled<{shape}>, {resources(self.grid, self.factor_bytes, self.term_bytes)}>"
 
     @property

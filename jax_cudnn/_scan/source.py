@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jax_cudnn._cuda import ctype
+from jax_cudnn._cuda import ctype, struct
 from jax_cudnn._scan import pointwise
 from jax_cudnn._scan.plan import Plan
 from jax_cudnn._scan.program import Carried, Constant, Fixed, Load, Node, Operands, Pointwise, Reduce, Store, Stream
@@ -268,8 +268,8 @@ def _type(stage: Stage, number: int) -> str:
     if not isinstance(stage, Multiplication):
         return f"Reduction<S, {number}, {stage.part_bytes // 4}>"
     kind = "Gather" if isinstance(stage, GatherProduct) else "Scatter"
-    sizes = ", ".join(f".{name} = {size:d}" for name, size in stage.sizes.items())
-    return f"{kind}Product<S, {number}, {ctype(stage.dtype, stage.is_split)}, {kind}Sizes{{{sizes}}}>"
+    sizes = struct(f"{kind}Sizes", **stage.sizes)
+    return f"{kind}Product<S, {number}, {ctype(stage.dtype, stage.is_split)}, {sizes}>"
 
 
 def _word(dtype: np.dtype) -> str:
