@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn as jc
+import simulator
 from all_operations.operations import stack
 from jax_cudnn import linen as our_linen
 from jax_cudnn import nnx as our_nnx
@@ -55,6 +56,13 @@ def test_the_oracle_matches_finite_differences(rng):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_options(seed):
     check_random_options(seed, "xla")
+
+
+@simulator.needs_compiler
+@pytest.mark.parametrize("seed", [4, 6, 7, 10, 15])
+def test_the_simulated_kernels_take_every_option(seed):
+    with simulator.gpu(), stand_in.quick_compiles():
+        check_random_options(seed, "fused")
 
 
 @pytest.mark.gpu
@@ -202,6 +210,8 @@ def test_only_cudnn_declines_the_rest(options, reason):
         ({"window": (SKEWED,) * 3}, ValueError, "window has 3 entries; expected 2"),
         ({"window": "gaussian"}, TypeError, "window is a str"),
         ({"window": SKEWED, "size": 4}, ValueError, "size is 4, and window is given too"),
+        ({"window": [1e308, 1e308]}, ValueError, "the sum of window is inf; expected .* range of float64"),
+        ({"means": 10**400}, ValueError, "means is too large; expected .* range of float64"),
         ({"size": (3,)}, ValueError, "size has 1 entries; expected 2"),
         ({"size": (3, 0)}, ValueError, "size is 0"),
         ({"size": 10**30, "renormalize": True}, ValueError, "places in the window is 10+; .* range of float32"),

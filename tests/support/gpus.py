@@ -1,6 +1,7 @@
 """The records of GPUs that are not at hand, and a way to plan and compile for them."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -20,6 +21,8 @@ GPUS = {
     "B200": Gpu("B200", (10, 0), 148, 227 * KB, 228 * KB, 16),
     "RTX5090": Gpu("RTX 5090", (12, 0), 170, 99 * KB, 100 * KB, 8),
 }
+# It holds one team at a time, so that a second one needs another wave.
+SMALL = dataclasses.replace(GPUS["A100"], name="a small GPU", multiprocessors=2)
 
 
 @contextlib.contextmanager
