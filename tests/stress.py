@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The oracles run in a process for each core.
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false " + os.getenv("XLA_FLAGS", "")
 
 import jax
@@ -273,7 +274,7 @@ def cost(fn, args):
 
 
 def scaling(options):
-    """At ten times a benchmark's batch, or its length, time and memory grow no faster than the work."""
+    """At ten times a benchmark's batch or length, time and memory grow no faster than the work, on an idle GPU."""
     sizes = {
         "scan": (32, 256, 256, "float32"),
         "rnn": (32, 256, 256, "bfloat16"),
