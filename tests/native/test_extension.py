@@ -12,6 +12,7 @@ import pytest
 
 import jax_cudnn as jc
 from all_operations.operations import arguments, expected, function, train
+from ctc import oracle as ctc_oracle
 from jax_cudnn import __main__ as self_check
 from jax_cudnn._core import extension
 from jax_cudnn._cuda import cache, compiler, gpu, nvrtc
@@ -205,18 +206,19 @@ def test_the_default_outlives_one_kernel_that_fails(monkeypatch, name, broken):
 
 @pytest.mark.parametrize("implementation, frames", [("fused", 3), (None, 4)], ids=["named", "another problem"])
 def test_a_failure_to_compile_spares_other_calls(monkeypatch, implementation, frames):
-    def gradient(implementation, frames):
-        loss = lambda x: jc.ctc_loss(x, [[1]], implementation=implementation).sum()
-        return jax.jit(jax.grad(loss))(np.zeros((1, frames, 3), "f"))
+    logits = np.zeros((1, frames, 3), "f")
+
+    def gradient(implementation, logits):
+        return jax.jit(jax.grad(lambda x: jc.ctc_loss(x, [[1]], implementation=implementation).sum()))(logits)
 
     with stand_in.cpu_as_gpu():
         with monkeypatch.context() as broken:
             for kernel in stand_in.native_kernels():
                 monkeypatch.setattr(kernel, "failures", {})
                 broken.setattr(kernel, "launch", fail_to_compile)
-            assert warnings_of(lambda: gradient(None, 3))[1]
+            assert warnings_of(lambda: gradient(None, logits[:, :3]))[1]
         stand_in.LAUNCHES.clear()
-        assert_close(gradient(implementation, frames), gradient("xla", frames), 1e-5)
+        assert_close(gradient(implementation, logits), ctc_oracle.loss(logits, [[1]])[1], 1e-5)
     assert [name[-3:] for name, _ in stand_in.LAUNCHES] == ["fwd", "bwd"]
 
 
